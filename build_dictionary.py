@@ -1,0 +1,158 @@
+"""Build the inflection forest from lemminflect's tables, with wordfreq as evidence.
+
+A form often has several readings: `evening` is a noun, or `even` + verb.ger. Each reading predicts the form's
+frequency from the other forms of its own paradigm (`evenings` against `evened`, `evens`), and the one that
+accounts for most of the form's use wins. Nothing here looks at spelling.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import cli
+
+out = ""  # the file to write; by default dictionary/forest_v6.json beside this script
+
+FORMAT = 1
+FOREST = Path(__file__).resolve().parent / "dictionary" / "forest_v6.json"
+SLOTS = {  # part of speech -> Penn tag -> slot
+    "NOUN": {"NNS": "noun.plural"},
+    "VERB": {"VBD": "verb.past", "VBN": "verb.ptcp", "VBG": "verb.ger", "VBZ": "verb.3sg"},
+    "ADJ": {"JJR": "adj.comp", "JJS": "adj.sup"},
+    "ADV": {"RBR": "adj.comp", "RBS": "adj.sup"},
+}
+BASE = ""  # the slot of a lemma's own form
+UNSEEN = 1e-9  # the frequency of a form that wordfreq lacks: a tenth of the rarest that it lists
+COMMON = 1e-5  # paradigms this frequent set the typical share of each slot
+SLACK = 2  # a form may exceed its predictions by this factor before the excess counts as another word
+ROUNDS = 20
+
+
+class Reading(NamedTuple):
+    form: str
+    lemma: str
+    pos: str
+    slot: str
+
+
+def read_paradigms(words: Sequence[str]) -> list[list[Reading]]:
+    """The paradigm of every lemma that lemminflect's tables give for these words. Its guesser is never called."""
+    import lemminflect
+
+    lemmas = {(lemma, pos) for w in words for pos, found in lemminflect.getAllLemmas(w).items() for lemma in found}
+    paradigms: dict[tuple[str, str], dict[Reading, None]] = defaultdict(dict)
+    for lemma, pos in sorted(lemmas):
+        if pos not in SLOTS or not (lemma.isalpha() and lemma.islower()):
+            continue
+        table = lemminflect.getAllInflections(lemma, pos)
+        if pos == "VERB" and "VBG" not in table:
+            table = {}  # a defective paradigm is a modal's, whose forms are words of their own
+        if "VBD" in table:
+            table.setdefault("VBN", table["VBD"])  # the tables leave out a participle that equals the past
+        forms = [(form, slot) for tag, slot in SLOTS[pos].items() for form in table.get(tag, ())]
+        forms = [(form, slot) for form, slot in forms if form != lemma and form.isalpha() and form.islower()]
+        pos = "ADJ" if pos == "ADV" else pos  # they share their slots, and `well` must not vote twice for `better`
+        paradigms[lemma, pos].update({Reading(form, lemma, pos, slot): None for form, slot in [(lemma, BASE), *forms]})
+    return [list(paradigm) for paradigm in paradigms.values()]
+
+
+def typical_shares(paradigms: list[list[Reading]], use: dict[Reading, float]) -> dict[tuple[str, str], float]:
+    """The mean share of a paradigm's use that each slot takes, over the common paradigms that inflect."""
+    shares = defaultdict(list)
+    for paradigm in paradigms:
+        total = sum(use[r] for r in paradigm)
+        if total > COMMON and len({r.form for r in paradigm}) > 1:
+            for slot in {r.slot for r in paradigm}:
+                shares[paradigm[0].pos, slot].append(sum(use[r] for r in paradigm if r.slot == slot) / total)
+    return {key: fmean(values) for key, values in shares.items()}
+
+
+def apportion(paradigms: list[list[Reading]], frequency: dict[str, float]) -> dict[str, dict[Reading, float]]:
+    """Split each form's frequency among its readings, in proportion to what their other forms predict."""
+    readings = defaultdict(list)
+    for paradigm in paradigms:
+        for reading in paradigm:
+            readings[reading.form].append(reading)
+    use = {r: frequency.get(form, UNSEEN) / len(rivals) for form, rivals in readings.items() for r in rivals}
+    for _ in range(ROUNDS):
+        share = typical_shares(paradigms, use)
+        predicted = {}
+        for paradigm in paradigms:
+            for r in paradigm:
+                if others := [o for o in paradigm if o.form != r.form and o.slot != r.slot]:
+                    seen = sum(share[r.pos, slot] for slot in sorted({o.slot for o in others}))
+                    predicted[r] = sum(use[o] for o in others) / seen * share[r.pos, r.slot]
+        for form, rivals in readings.items():
+            total = frequency.get(form, UNSEEN)
+            # A word with no other form (`news`, the adjective `interesting`) has no witness: it takes what is left.
+            left = max(total - SLACK * sum(predicted.get(r, 0) for r in rivals), 0)
+            alone = sum(r not in predicted for r in rivals)
+            weights = [predicted[r] if r in predicted else left / alone for r in rivals]
+            for r, weight in zip(rivals, weights, strict=True):
+                use[r] = total * weight / sum(weights)
+    return {form: {r: use[r] for r in rivals} for form, rivals in readings.items()}
+
+
+def commonest(use: dict[Reading, float], field: str) -> str:
+    """The value of a reading's field that has the most use. Rounded, so that every machine breaks ties alike."""
+    totals: dict[str, float] = defaultdict(float)
+    for reading, amount in use.items():
+        totals[getattr(reading, field)] += amount
+    return max(sorted(totals), key=lambda value: float(f"{totals[value]:.6g}"))
+
+
+def ancestors(word: str, parent: dict[str, list[str]]) -> list[str]:
+    """The chain from a word to its root, cut short where it meets itself."""
+    chain = [word]
+    while chain[-1] in parent and len(set(chain)) == len(chain):
+        chain.append(parent[chain[-1]][1])
+    return chain[1:]
+
+
+def build() -> dict[str, Any]:
+    import wordfreq
+
+    frequency = wordfreq.get_frequency_dict("en", "large")
+    use = apportion(read_paradigms([word for word in frequency if word.isalpha()]), frequency)
+    parent: dict[str, list[str]] = {}
+    for form in sorted(use):
+        lemma = commonest(use[form], "lemma")
+        if lemma != form and form not in ancestors(lemma, parent):
+            parent[form] = [commonest({r: n for r, n in use[form].items() if r.lemma == lemma}, "slot"), lemma]
+    sources = {name: version(name) for name in ("lemminflect", "wordfreq")}
+    return {"format": FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
+
+
+def load(path: str | Path = FOREST) -> dict[str, Any]:
+    """Read and check a dictionary: ours, or one of the original study's."""
+    try:
+        forest = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        for word, link in forest["parent"].items():
+            if not (isinstance(link, list) and [type(part) for part in link] == [str, str]):
+                raise ValueError(f"the parent of {word!r} is not [slot, word]")
+        for word in forest["parent"]:
+            if word in ancestors(word, forest["parent"]):
+                raise ValueError(f"{word!r} is its own ancestor")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise cli.InputError(
+            f"the dictionary {path} is missing or damaged ({type(error).__name__}: {error}); "
+            "build_dictionary.py writes a new one"
+        ) from error
+    return forest
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    path = Path(cli.configure(globals(), argv).out or FOREST)
+    forest = build()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with cli.atomic(path) as file:  # a link a line, so that a change shows in a diff
+        file.write(json.dumps(forest).replace("], ", "],\n").encode() + b"\n")
+    print(f"{path}: {len(forest['roots']):,} roots, {len(forest['parent']):,} inflected forms")
+
+
+if __name__ == "__main__":
+    cli.run(main)
