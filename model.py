@@ -1,0 +1,262 @@
+"""A GPT, and an embedding table in which `walked` is E_walk + d_past + U_past (V_past^T E_walk).
+
+This file needs only torch. To use it on its own:
+
+    import torch
+    from model import GPT, AffineEmbedding, GPTConfig
+    tokens = [" walk", " walked", " talk", " talked", "."]  # any tokenizer's token strings, in order of id
+    forest = {"parent": {"walked": ["verb.past", "walk"], "talked": ["verb.past", "talk"]}}  # or forest_v6.json
+    embedding = AffineEmbedding.from_vocab(tokens, forest, dim=64, rank=8)
+    model = GPT(GPTConfig(n_layer=2, n_head=2, n_embd=64, block_size=16), embedding)
+    ids = torch.tensor([[0, 1, 4, 2, 3, 4]])
+    model(ids[:, :-1], targets=ids[:, 1:]).backward()  # with targets it returns the loss: train as usual
+    plain = model.fold()  # the same model over an ordinary nn.Embedding
+    logits = plain(ids)  # [1, 6, 5]
+"""
+
+import copy
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STD = 0.02  # of every random initial weight, so that positions start no louder than words
+MODES = {"translate": "d", "linear": "UV", "affine": "dUV"}  # the parameters that each slot gets
+BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
+
+Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
+
+
+def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
+    """An ordinary table. After the same seed, AffineEmbedding starts each root from its row in this one."""
+    return nn.Embedding.from_pretrained(STD * torch.randn(vocab_size, dim), freeze=False)
+
+
+def shape_of(token: str) -> tuple[str, str]:
+    """A token's leading space, and the method of `str` that gives it its case ("" if none does)."""
+    word = token.removeprefix(" ")
+    case = next((case for case in ("lower", "capitalize", "upper") if getattr(word, case)() == word), "")
+    return token.removesuffix(word), case
+
+
+def find_links(tokens: Sequence[str], forest: Mapping[str, Any]) -> tuple[list[str], Links]:
+    """Link " Walked" to " Walk", keeping space and case. Returns the tokens, then the parents that they lack."""
+    words, links, taken = list(tokens), {}, set()
+    index = {word: i for i, word in reversed(list(enumerate(words)))}
+    for i, word in enumerate(words):  # grows as it goes, so that a chain is followed to its root
+        space, case = shape_of(word)
+        link = forest["parent"].get(word.removeprefix(" ").lower())
+        if link is None or not case:
+            continue
+        slot, parent = link[0], space + getattr(link[1], case)()
+        if (slot, parent) in taken:
+            continue  # `was` and `were` would get one vector, and could never be told apart: the later stays a root
+        taken.add((slot, parent))
+        if parent not in index:
+            index[parent] = len(words)
+            words.append(parent)
+        links[i] = (slot, index[parent])
+    return words, links
+
+
+def depth_of(word: int, links: Links) -> int:
+    for depth in range(len(links) + 1):
+        if word not in links:
+            return depth
+        word = links[word][1]
+    raise ValueError("the dictionary has a cycle")
+
+
+def shuffle_roots(words: Sequence[str], links: Links, seed: int) -> Links:
+    """The null: each word takes the parent of another in its slot. Space, case and depth stay, so only meaning goes."""
+    groups = defaultdict(list)
+    for word, (slot, _) in links.items():
+        groups[slot, depth_of(word, links), shape_of(words[word])].append(word)
+    rng, shuffled = random.Random(seed), {}
+    for group in groups.values():
+        rng.shuffle(group)
+        shuffled.update({word: links[group[i - 1]] for i, word in enumerate(group)})
+    return shuffled
+
+
+class AffineEmbedding(nn.Module):
+    """A [V, d] table in which only roots have rows, and each slot has one operator that all its words share."""
+
+    parent: Tensor  # [blocks, BLOCK] the row that each inflected row is computed from
+    slot: Tensor  # [blocks] the index of each block's operator
+    row: Tensor  # [V] the row of each token, among the roots followed by the blocks
+
+    @classmethod
+    def from_vocab(
+        cls,
+        tokens: Sequence[str],
+        forest: Mapping[str, Any],
+        dim: int,
+        rank: int = 32,
+        mode: str = "affine",
+        shuffle_seed: int | None = None,
+    ) -> "AffineEmbedding":
+        """Tie the inflected forms among `tokens` to their roots, or to wrong roots if `shuffle_seed` is given."""
+        words, links = find_links(tokens, forest)
+        if shuffle_seed is not None:
+            links = shuffle_roots(words, links, shuffle_seed)
+        return cls(len(tokens), len(words), links, dim, rank, mode)
+
+    def __init__(self, vocab_size: int, n_words: int, links: Links, dim: int, rank: int, mode: str) -> None:
+        super().__init__()
+        if mode not in MODES:
+            raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
+        self.num_embeddings, self.embedding_dim, self.links = vocab_size, dim, links
+        self.slots = sorted({slot for slot, _ in links.values()})  # a root has no slot, hence no operator
+        self.n_inflected = sum(word < vocab_size for word in links)
+
+        # Lay the rows out by depth, so that a parent is always computed before its children.
+        roots = [word for word in range(n_words) if word not in links]
+        groups = defaultdict(list)
+        for word in sorted(links):
+            groups[depth_of(word, links), self.slots.index(links[word][0])].append(word)
+        row = {word: i for i, word in enumerate(roots)}
+        parent: list[int] = []
+        slots: list[int] = []
+        ends = {0: 0}  # depth -> the number of blocks up to it
+        for (depth, slot), group in sorted(groups.items()):
+            row.update({word: len(roots) + len(parent) + i for i, word in enumerate(group)})
+            parent += [row[links[word][1]] for word in group] + [0] * (-len(group) % BLOCK)
+            slots += [slot] * math.ceil(len(group) / BLOCK)
+            ends[depth] = len(slots)
+        self.levels = [(ends[depth - 1], ends[depth]) for depth in ends if depth]
+        self.register_buffer("parent", torch.tensor(parent, dtype=torch.long).view(-1, BLOCK))
+        self.register_buffer("slot", torch.tensor(slots, dtype=torch.long))
+        self.register_buffer("row", torch.tensor([row[word] for word in range(vocab_size)]))
+
+        vectors = torch.cat([torch.randn(vocab_size, dim), torch.randn(n_words - vocab_size, dim)])
+        n, has = len(self.slots), MODES[mode] if links else ""
+        self.E = nn.Parameter(STD * vectors[roots])  # [roots, d]
+        self.d = nn.Parameter(torch.zeros(n, dim)) if "d" in has else None
+        self.U = nn.Parameter(torch.zeros(n, dim, rank)) if "U" in has else None
+        self.V = nn.Parameter(STD * torch.randn(n, dim, rank)) if "V" in has else None
+
+    def table(self) -> Tensor:
+        """The [V, d] matrix that both the input and the head use."""
+        rows: Tensor = self.E
+        for start, end in self.levels:  # unlike indexing, index_select has a deterministic gradient on a CPU
+            slot = self.slot[start:end]
+            x = F.embedding(self.parent[start:end], rows)  # [blocks, BLOCK, d]
+            if self.U is not None and self.V is not None:
+                x = x + x @ self.V.index_select(0, slot) @ self.U.index_select(0, slot).mT
+            if self.d is not None:
+                x = x + self.d.index_select(0, slot)[:, None]
+            rows = torch.cat([rows, x.flatten(0, 1)])
+        return rows.index_select(0, self.row)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.table())
+
+    def fold(self) -> nn.Embedding:
+        """A plain embedding with today's values and no operator left in it."""
+        return nn.Embedding.from_pretrained(self.table().detach(), freeze=False)
+
+
+class HeadLoss(torch.autograd.Function):
+    """The mean cross-entropy of `h @ table.T`, a chunk of rows at a time, so that the logits never exist whole.
+
+    The gradient of a chunk's logits is softmax - one_hot. It is spent at once, while it is still in the cache.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        vocab_size, chunk = len(table), 256 if h.is_cpu else 4096
+        weight = table.to(dtype)
+        if vocab_size % 8:  # tensor cores want a multiple of 8
+            weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
+        loss, grad_h, grad_table = h.new_zeros((), dtype=torch.float32), [], table.new_zeros(weight.shape)
+        for x, y in zip(h.to(dtype).split(chunk), targets[:, None].split(chunk), strict=True):
+            logits = x @ weight.T  # [chunk, V]
+            logits[:, vocab_size:] = -math.inf  # the padding gets no probability
+            logp = logits.log_softmax(-1, dtype=torch.float32)
+            logp_y = logp.gather(1, y)
+            loss = loss - logp_y.sum()
+            grad = logp.exp_().scatter_(1, y, logp_y.expm1()).to(dtype)
+            grad_h.append(grad @ weight)
+            if dtype == table.dtype:
+                grad_table.addmm_(grad.T, x)
+            else:  # multiply in low precision, but sum in full
+                grad_table += grad.T @ x
+        ctx.save_for_backward(torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size])
+        return loss / len(h)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+        grad_h, grad_table = ctx.saved_tensors
+        scale = grad / len(grad_h)
+        return scale * grad_h, scale * grad_table, None, None
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The trunk. The vocabulary's size is the embedding's."""
+
+    n_layer: int = 6
+    n_head: int = 6
+    n_embd: int = 384
+    block_size: int = 512
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        d, self.n_head = config.n_embd, config.n_head
+        self.attn_norm, self.qkv, self.attn_out = nn.LayerNorm(d), nn.Linear(d, 3 * d), nn.Linear(d, d)
+        self.mlp_norm, self.mlp_in, self.mlp_out = nn.LayerNorm(d), nn.Linear(d, 4 * d), nn.Linear(4 * d, d)
+        residual = STD / math.sqrt(2 * config.n_layer)  # the stream starts no louder in a deeper model
+        for layer, std in (self.qkv, STD), (self.attn_out, residual), (self.mlp_in, STD), (self.mlp_out, residual):
+            nn.init.normal_(layer.weight, std=std)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1))  # [B, T, 3, heads, d / heads]
+        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))
+        x = x + self.attn_out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
+
+
+class GPT(nn.Module):
+    """A pre-LayerNorm GPT whose head is its embedding. The embedding is used as it comes, never initialised again."""
+
+    def __init__(self, config: GPTConfig, embedding: AffineEmbedding | nn.Embedding) -> None:
+        super().__init__()
+        if embedding.embedding_dim != config.n_embd or config.n_embd % config.n_head:
+            raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
+        self.config, self.embedding = config, embedding
+        self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
+        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.n_layer)))
+        self.norm = nn.LayerNorm(config.n_embd)
+
+    def table(self) -> Tensor:
+        return self.embedding.table() if isinstance(self.embedding, AffineEmbedding) else self.embedding.weight
+
+    def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
+        return self.norm(self.blocks(F.embedding(ids, table) + self.position[: ids.shape[1]]))  # [B, T, d]
+
+    def forward(self, ids: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
+        """The logits [B, T, V], or with `targets` the mean loss in nats. Pass `table` to share it between calls."""
+        table = self.table() if table is None else table
+        h = self.hidden(ids, table)
+        if targets is None:
+            return h @ table.T
+        device = h.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else h.dtype
+        return HeadLoss.apply(h.flatten(0, 1), table, targets.flatten(), dtype)
+
+    def fold(self) -> "GPT":
+        """A copy that gives the same logits from a plain nn.Embedding."""
+        folded = copy.deepcopy(self)
+        if isinstance(self.embedding, AffineEmbedding):
+            folded.embedding = self.embedding.fold()
+        return folded
