@@ -1,0 +1,96 @@
+"""The device, its precision, and this process's place among those that torchrun started."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from cli import require
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    world: int = 1
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def sum(self, value: float) -> float:
+        """A number summed over all ranks."""
+        if self.world == 1:
+            return value
+        total = torch.tensor(value, dtype=torch.float64, device=self.device)
+        dist.all_reduce(total)
+        return total.item()
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def describe(self) -> dict[str, Any]:
+        cuda = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if cuda else cpu_features().get("cpu_name", platform.machine())
+        dtype = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+        threads = torch.get_num_threads()
+        return {"device": self.device.type, "name": name, "dtype": dtype, "threads": threads, "processes": self.world}
+
+
+def cpu_features() -> dict[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return dict(torch.cpu.get_capabilities())
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}  # older torch
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 is in the hardware. Emulated, it is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and any(cpu_features().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def pick_device(name: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count, "cpu": lambda: 1}
+    if name == "auto":
+        name = next(kind for kind, count in counts.items() if count())
+    kind, _, index = name.partition(":")
+    require(
+        kind in counts and (index or "0").isdecimal(), f"unknown --device={name}; choose auto, cpu, cuda[:N] or mps"
+    )
+    number = int(index or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    require(
+        number < counts[kind](), f"this machine has no device {kind}:{number}; use --device=cpu, or fewer processes"
+    )
+    return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
+
+
+@contextmanager
+def start(device_name: str, dtype_name: str = "fp32") -> Iterator[Machine]:
+    require(dtype_name in ("auto", *DTYPES), f"unknown --dtype={dtype_name}; choose auto, fp32 or bf16")
+    device = pick_device(device_name)
+    dtype = DTYPES.get(dtype_name) or (torch.bfloat16 if has_bf16(device) else torch.float32)
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if world > 1:
+        require(device.type != "mps", "several processes cannot share MPS; use --device=cpu")
+        # The others wait while one rank tokenizes, which for a large corpus takes hours.
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24))
+    try:
+        yield Machine(device, dtype, rank, world)
+    finally:
+        if world > 1:
+            dist.destroy_process_group()
