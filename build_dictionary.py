@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, quantiles
 from typing import Any, NamedTuple
 
 import cli
@@ -28,7 +28,6 @@ SLOTS = {  # part of speech -> Penn tag -> slot
 BASE = ""  # the slot of a lemma's own form
 UNSEEN = 1e-9  # the frequency of a form that wordfreq lacks: a tenth of the rarest that it lists
 COMMON = 1e-5  # paradigms this frequent set the typical share of each slot
-SLACK = 2  # a form may exceed its predictions by this factor before the excess counts as another word
 ROUNDS = 20
 
 
@@ -71,29 +70,44 @@ def typical_shares(paradigms: list[list[Reading]], use: dict[Reading, float]) ->
     return {key: fmean(values) for key, values in shares.items()}
 
 
+def predict(paradigms: list[list[Reading]], use: dict[Reading, float]) -> dict[Reading, float]:
+    """Each reading's use as the other forms of its paradigm predict it. One with no other form has no prediction."""
+    share, predicted = typical_shares(paradigms, use), {}
+    for paradigm in paradigms:
+        for r in paradigm:
+            if others := [o for o in paradigm if o.form != r.form and o.slot != r.slot]:
+                seen = sum(share[r.pos, slot] for slot in sorted({o.slot for o in others}))
+                predicted[r] = sum(use[o] for o in others) / seen * share[r.pos, r.slot]
+    return predicted
+
+
 def apportion(paradigms: list[list[Reading]], frequency: dict[str, float]) -> dict[str, dict[Reading, float]]:
-    """Split each form's frequency among its readings, in proportion to what their other forms predict."""
+    """Split each form's frequency among its readings, in proportion to what their other forms predict.
+
+    Use beyond the predictions goes first to the readings that have room for it, and then to those with no prediction
+    (`news`, the adjective `amazing`). A slot's room is how far 95% of its unambiguous forms stay within.
+    """
     readings = defaultdict(list)
     for paradigm in paradigms:
         for reading in paradigm:
             readings[reading.form].append(reading)
     use = {r: frequency.get(form, UNSEEN) / len(rivals) for form, rivals in readings.items() for r in rivals}
     for _ in range(ROUNDS):
-        share = typical_shares(paradigms, use)
-        predicted = {}
+        predicted, ratios = predict(paradigms, use), defaultdict(list)
         for paradigm in paradigms:
-            for r in paradigm:
-                if others := [o for o in paradigm if o.form != r.form and o.slot != r.slot]:
-                    seen = sum(share[r.pos, slot] for slot in sorted({o.slot for o in others}))
-                    predicted[r] = sum(use[o] for o in others) / seen * share[r.pos, r.slot]
+            if sum(use[r] for r in paradigm) > COMMON:
+                for r in paradigm:
+                    if r in predicted and len(readings[r.form]) == 1:
+                        ratios[r.pos, r.slot].append(use[r] / predicted[r])
+        ceiling = {key: quantiles(values, n=20)[-1] for key, values in ratios.items()}
         for form, rivals in readings.items():
             total = frequency.get(form, UNSEEN)
-            # A word with no other form (`news`, the adjective `interesting`) has no witness: it takes what is left.
-            left = max(total - SLACK * sum(predicted.get(r, 0) for r in rivals), 0)
-            alone = sum(r not in predicted for r in rivals)
-            weights = [predicted[r] if r in predicted else left / alone for r in rivals]
-            for r, weight in zip(rivals, weights, strict=True):
-                use[r] = total * weight / sum(weights)
+            room = {r: predicted[r] * (ceiling[r.pos, r.slot] - 1) for r in rivals if r in predicted}
+            excess, spare = max(total - sum(predicted[r] for r in room), 0), sum(room.values())
+            weights = {r: predicted[r] + room[r] * min(excess / spare, 1) for r in room}
+            weights |= {r: max(excess - spare, 0) / (len(rivals) - len(room)) for r in rivals if r not in room}
+            for r in rivals:
+                use[r] = total * weights[r] / sum(weights.values())
     return {form: {r: use[r] for r in rivals} for form, rivals in readings.items()}
 
 
@@ -103,6 +117,16 @@ def commonest(use: dict[Reading, float], field: str) -> str:
     for reading, amount in use.items():
         totals[getattr(reading, field)] += amount
     return max(sorted(totals), key=lambda value: float(f"{totals[value]:.6g}"))
+
+
+def choose_slot(use: dict[Reading, float], predicted: dict[Reading, float]) -> str:
+    """The commonest slot. No word list tells a past from a participle that is spelled alike, so such a form counts
+    as a past, unless it is commoner than its paradigm predicts, as passives make it (`published`).
+    """
+    slot, both = commonest(use, "slot"), [r for r in use if r.slot in ("verb.past", "verb.ptcp")]
+    if len(both) == 2 and slot in ("verb.past", "verb.ptcp"):
+        return "verb.ptcp" if sum(use[r] - predicted[r] for r in both) > 0 else "verb.past"
+    return slot
 
 
 def ancestors(word: str, parent: dict[str, list[str]]) -> list[str]:
@@ -117,12 +141,14 @@ def build() -> dict[str, Any]:
     import wordfreq
 
     frequency = wordfreq.get_frequency_dict("en", "large")
-    use = apportion(read_paradigms([word for word in frequency if word.isalpha()]), frequency)
+    paradigms = read_paradigms([word for word in frequency if word.isalpha()])
+    use = apportion(paradigms, frequency)
+    predicted = predict(paradigms, {r: n for rivals in use.values() for r, n in rivals.items()})
     parent: dict[str, list[str]] = {}
     for form in sorted(use):
         lemma = commonest(use[form], "lemma")
         if lemma != form and form not in ancestors(lemma, parent):
-            parent[form] = [commonest({r: n for r, n in use[form].items() if r.lemma == lemma}, "slot"), lemma]
+            parent[form] = [choose_slot({r: n for r, n in use[form].items() if r.lemma == lemma}, predicted), lemma]
     sources = {name: version(name) for name in ("lemminflect", "wordfreq")}
     return {"format": FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
 
