@@ -29,9 +29,9 @@ out = ""  # a new folder for vocab.json and the shards
 FORMAT = 1
 BYTES = [bytes([byte]) for byte in range(256)]
 GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
-# A word, a number or a run of punctuation, each with its leading space; or one character of white space. Runs are
-# cut at 64, since the time to train a BPE grows with the longest piece.
-PIECE = r" ?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s"
+# As GPT-2 splits text: a contraction; a word, a number or a run of punctuation, each with its leading space; or white
+# space. Unlike there, combining marks stay in their word, and runs are cut at 64, which bounds the time to train a BPE.
+PIECE = r"'(?:[sdmt]|ll|ve|re)(?![\p{L}\p{M}])| ?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s"
 PIECE_OR_INDENT = PIECE.removesuffix(r"\s") + r"\s{1,64}(?!\S)|\s"
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
 
