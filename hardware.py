@@ -1,5 +1,6 @@
 """The device, its precision, and this process's place among those that torchrun started."""
 
+import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -60,6 +61,14 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and any(cpu_features().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each freed tensor back to the kernel, and the next step pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def pick_device(name: str) -> torch.device:

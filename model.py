@@ -179,10 +179,10 @@ class HeadLoss(torch.autograd.Function):
         for x, y in zip(h.to(dtype).split(chunk), targets[:, None].split(chunk), strict=True):
             logits = x @ weight.T  # [chunk, V]
             logits[:, vocab_size:] = -math.inf  # the padding gets no probability
-            logp = logits.log_softmax(-1, dtype=torch.float32)
-            logp_y = logp.gather(1, y)
-            loss = loss - logp_y.sum()
-            grad = logp.exp_().scatter_(1, y, logp_y.expm1()).to(dtype)
+            p = logits.softmax(-1, dtype=dtype)  # sums in fp32, and rounds once
+            log_sum = logits.amax(-1).float() - p.amax(-1).float().log()  # from the largest p, which cannot underflow
+            loss = loss + (log_sum - logits.gather(1, y)[:, 0]).sum()
+            grad = p.scatter_(1, y, p.gather(1, y) - 1)
             grad_h.append(grad @ weight)
             if dtype == table.dtype:
                 grad_table.addmm_(grad.T, x)

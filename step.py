@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cli import Config
 from evaluate import Tokens
-from hardware import Machine
-from model import GPT
+from hardware import Machine, keep_freed_memory
+from model import GPT, GPTConfig
 
 MICRO_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 32768}  # tokens in one forward pass, unless --micro_batch says
 
@@ -59,15 +59,15 @@ def set_rate(optimizer: torch.optim.AdamW, share: float, beta1: float) -> None:
         group["lr"], group["betas"] = share * group["peak"], (beta1, group["betas"][1])
 
 
-def flops_per_token(model: GPT) -> int:
+def flops_per_token(trunk: GPTConfig, vocab_size: int) -> int:
     """Of the matrix products, forward and backward: the blocks, the head, and the causal half of attention."""
-    c = model.config
-    return 6 * c.n_embd * (c.n_layer * (12 * c.n_embd + c.block_size) + model.embedding.num_embeddings)
+    return 6 * trunk.n_embd * (trunk.n_layer * (12 * trunk.n_embd + trunk.block_size) + vocab_size)
 
 
 def make_step(model: GPT, optimizer: torch.optim.AdamW, cfg: Config, machine: Machine) -> Callable[[Tensor], Tensor]:
     """A function that trains on this rank's windows, and returns their share of the global batch's mean loss."""
     micro_batch = cfg.micro_batch or max(MICRO_TOKENS[machine.device.type] // cfg.block_size, 1)
+    keep_freed_memory()
     forward: Callable[..., Tensor] = model
     build_table, no_sync = model.table, nullcontext
     if machine.world > 1:

@@ -196,7 +196,11 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
     # The model, and the run's folder.
     model = build_model(cfg, tokenizer.tokens, forest).to(machine.device)
     optimizer = step.make_optimizer(model, cfg)
-    flops = step.flops_per_token(model) * batch_tokens * (cfg.steps or (n_steps if onecycle else 10 * cfg.eval_every))
+    flops = (
+        step.flops_per_token(model.config, tokenizer.vocab_size)
+        * batch_tokens
+        * (cfg.steps or (n_steps if onecycle else 10 * cfg.eval_every))
+    )
     if cfg.compile is None:
         cfg.compile = machine.device.type == "cuda" and flops / machine.world > COMPILE_FLOPS
     hashes = {split: text.sha256 for split, text in splits.items()}
@@ -296,7 +300,7 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
             "table": sum(p.numel() for p in model.embedding.parameters()),
             "trunk": sum(p.numel() for part in (model.blocks, model.norm) for p in part.parameters()),
         },
-        "flops": step.flops_per_token(model) * batch_tokens * progress.step,
+        "flops": step.flops_per_token(model.config, tokenizer.vocab_size) * batch_tokens * progress.step,
         "seconds": round(progress.seconds, 1),
         "config": vars(cfg),
         "corpus_sha256": hashes,
