@@ -65,6 +65,8 @@ def load(folder: Path, *groups: str) -> tuple[dict[str, Any], list[Weights]]:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
             meta = json.loads(arrays["meta"].tobytes())
             version = int(meta["format"])
+            if version <= FORMAT:  # all that the callers go on to trust
+                trunk_of(meta["config"]), Tokenizer.from_json(meta["tokenizer"]), meta["progress"]["step"]
             names = [[name for name in arrays if name.startswith(f"{group}/")] for group in groups]
             weights = [{name.partition("/")[2]: torch.from_numpy(arrays[name]) for name in group} for group in names]
     except Exception as error:  # a bad byte can fail in zipfile, zlib, numpy or json, each in its own way

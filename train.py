@@ -107,7 +107,7 @@ class Progress:
     seconds: float = 0.0  # spent in the loop, over all resumptions
     best_step: int = 0
     best: dict[str, float] = field(default_factory=dict)  # the best validation score
-    history: list[tuple[int, float]] = field(default_factory=list)  # (step, validation bits/char)
+    history: list[list[float]] = field(default_factory=list)  # [step, validation bits/char]
 
 
 def configure(argv: Sequence[str] | None) -> Config:
@@ -270,7 +270,7 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
             if progress.step == n_steps or (not onecycle and progress.step % cfg.eval_every == 0):
                 valid = score(model, "valid")
                 log(f"  step {progress.step:>6}  valid bits/char {valid['bits_per_char']:.4f}")
-                progress.history.append((progress.step, valid["bits_per_char"]))
+                progress.history.append([progress.step, valid["bits_per_char"]])
                 if not progress.best or valid["bits"] < progress.best["bits"]:
                     progress.best, progress.best_step, best_weights = valid, progress.step, model.fold().state_dict()
                 stale = sum(at > progress.best_step for at, _ in progress.history)
