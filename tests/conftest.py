@@ -1,0 +1,106 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import build_dictionary
+import cli
+import corpus
+import tokenize_words
+import train
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+AWKWARD = [
+    "She walked; He WALKED, and they  talked\tof 2011.",
+    "안녕하세요 naïve cafe\u0301 👩‍👩‍👧 <|endoftext|> \u2028 Ωmega",
+    "   Indented, with a no-break\u00a0space.",
+]
+SMALL = ["--preset=tiny", "--device=cpu", "--dtype=fp32", "--n_embd=32", "--block_size=32", "--vocab=800", "--steps=12"]
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("".join(line + "\n" for line in lines).encode())
+    return path
+
+
+def script(name, *args, env=None):
+    command = [sys.executable, str(ROOT / name), *map(str, args)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | (env or {}), timeout=300)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    torch.set_num_threads(1)  # the models are too small to gain from more, and a busy machine stalls them
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Refuses every connection, and lists those that were tried."""
+    tried = []
+
+    def refuse(*args, **kwargs):
+        tried.append(args)
+        raise OSError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    if "huggingface_hub" in sys.modules:
+        sys.modules["huggingface_hub"].close_session()  # a connection that is kept alive would get past
+    return tried
+
+
+@pytest.fixture(scope="session")
+def prose():
+    return list(corpus.read_demo())[:900]
+
+
+@pytest.fixture(scope="session")
+def forest():
+    return build_dictionary.load()
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    try:
+        return tokenize_words.fit("bpe", [], 50257)
+    except cli.InputError:
+        pytest.skip("GPT-2's tokenizer is neither in the hub's cache nor reachable")
+
+
+@pytest.fixture(params=tokenize_words.KINDS)
+def kind(request):
+    if request.param == "bpe":
+        request.getfixturevalue("gpt2")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory, prose):
+    folder = tmp_path_factory.mktemp("data")
+    for name, lines in {"train": prose[:860], "valid": prose[860:890], "test": prose[890:] + AWKWARD}.items():
+        write_lines(folder / f"{name}.txt", lines)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def flags(data, tmp_path_factory):
+    return [*SMALL, f"--data={data}", f"--cache={tmp_path_factory.mktemp('cache')}"]
+
+
+@pytest.fixture(scope="session")
+def run(flags, tmp_path_factory):
+    """The folder of a finished run. Copy it before you change it."""
+    folder = tmp_path_factory.mktemp("run")
+    train.main([*flags, "--steps=60", f"--out={folder}"])
+    return folder

@@ -1,0 +1,108 @@
+import json
+import math
+import shutil
+
+import constriction
+import numpy as np
+import pytest
+import torch
+from conftest import AWKWARD, write_lines
+
+import checkpoint
+import cli
+import evaluate
+import sample
+import train
+
+
+@torch.no_grad()
+def next_token(model, separator, before):
+    """The distribution of a token from those before it alone. When the window is full, its older half is dropped."""
+    window, size = [separator, *before], model.config.block_size
+    while len(window) > size:
+        window = window[size // 2 :]
+    return model(torch.tensor([window]))[0, -1].double().softmax(0).numpy()
+
+
+def coding_model(p):
+    return constriction.stream.model.Categorical(p, perfect=False)
+
+
+def test_a_range_coder_needs_the_reported_bits_and_gives_back_the_text(kind, flags, data):
+    result = train.main([*flags, f"--arm={'affine' if kind == 'word' else kind}", "--steps=40", "--out=run"])
+    model, tokenizer, _ = checkpoint.load_model("run")
+    text = (data / "test.txt").read_bytes().decode()
+    ids = [i for line in text.split("\n")[:-1] for i in tokenizer.encode_paragraph(line)]
+    encoder, ideal = constriction.stream.queue.RangeEncoder(), 0
+    for n, token in enumerate(ids):
+        p = next_token(model, tokenizer.separator, ids[:n])
+        encoder.encode(token, coding_model(p))
+        ideal -= math.log2(p[token])
+    compressed = encoder.get_compressed().tobytes()
+
+    decoder, decoded = constriction.stream.queue.RangeDecoder(np.frombuffer(compressed, np.uint32).copy()), []
+    while decoded.count(tokenizer.separator) < text.count("\n"):
+        decoded.append(decoder.decode(coding_model(next_token(model, tokenizer.separator, decoded))))
+    assert tokenizer.decode(decoded) == text
+    reported = result["bits_per_char"] * len(text)
+    assert -2 < 8 * len(compressed) - reported < 65  # the coder ends with up to two words of 32 bits
+    assert reported == pytest.approx(ideal, abs=0.01)  # since that overhead could hide a token
+
+
+@pytest.mark.parametrize("context", [1, 2, 7, 8])
+def test_every_token_is_scored_once_the_first_included(context):
+    for n_tokens in range(1, 40):
+        windows = list(evaluate.windows(n_tokens, context))
+        assert [i for _, first, stop in windows for i in range(first, stop)] == list(range(n_tokens))
+        assert all(stop - start <= context for start, _, stop in windows)
+        assert all(first - start >= context // 2 for start, first, _ in windows[1:])
+
+
+@pytest.mark.parametrize("arm", ["free", "bpe-trained"])
+def test_the_denominator_is_the_text_so_a_byte_fallback_cannot_miscount(arm, flags, data):
+    result, raw = train.main([*flags, f"--arm={arm}", "--steps=1"]), (data / "test.txt").read_bytes()
+    assert len(raw) > len(raw.decode())
+    assert result["bits_per_byte"] == result["test"]["bits"] / len(raw)
+    assert result["bits_per_char"] == result["test"]["bits"] / len(raw.decode())
+
+
+def test_evaluate_needs_only_the_runs_folder(flags, data, tmp_path, capsys):
+    shutil.copytree(data, "text")
+    result = train.main([*flags, "--data=text", "--cache=cache", "--out=run"])
+    for folder in "text", "cache":
+        shutil.rmtree(folder)
+    shutil.move("run", "moved")
+    capsys.readouterr()
+    evaluate.main(["moved", f"--data={data / 'test.txt'}", "--device=cpu"])
+    assert f"bits/char {result['bits_per_char']:.4f}" in capsys.readouterr().out
+    evaluate.main(["moved", f"--data={write_lines(tmp_path / 'one.txt', ['é'])}"])
+    assert "1 paragraphs  2 characters  3 tokens" in capsys.readouterr().out
+    with pytest.raises(cli.InputError, match="empty"):
+        evaluate.main(["moved", f"--data={write_lines(tmp_path / 'none.txt', [])}"])
+
+
+def test_the_checkpoint_is_not_chosen_on_the_text_that_is_reported(flags, data, tmp_path, capsys):
+    shutil.copytree(data, "text")
+    write_lines(tmp_path / "text/valid.txt", ["\x01\x02" * 20])  # training soon makes this text less likely
+    result = train.main([*flags, "--data=text", "--schedule=constant", "--steps=99", "--eval_every=5", "--patience=2"])
+    best_step, _ = min(result["history"], key=lambda entry: entry[1])
+    assert result["best_step"] == best_step == result["steps"] - 10
+    last = f"  seed 0 affine     best bits/char {result['bits_per_char']:.4f} @ step {best_step}\n"
+    assert capsys.readouterr().out.endswith(last)
+    stopped_there = train.main([*flags, "--schedule=constant", f"--steps={best_step}"])
+    assert stopped_there["test"] == result["test"]
+
+
+def test_a_sample_starts_with_its_prompt_and_follows_its_seed(run, capsys):
+    prompt, texts = "\n".join(AWKWARD), []  # longer than the context
+    for seed in 0, 0, 1:
+        sample.main([str(run), f"--prompt={prompt}", f"--seed={seed}", "--tokens=20"])
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] != texts[2] and texts[0].startswith(prompt)
+
+
+def test_the_result_says_how_it_was_made(run):
+    result = json.loads((run / "result.json").read_bytes())
+    assert result["config"].keys() == vars(train.configure([])).keys()
+    assert result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert len(set(result["corpus_sha256"].values())) == 3 and result["hardware"]["device"] == "cpu"

@@ -1,0 +1,197 @@
+import copy
+import importlib
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT, SMALL, script, write_lines
+from torch.testing import assert_close
+
+import cli
+import hardware
+import step
+import tokenize_words
+import train
+from model import AffineEmbedding
+
+CPU = hardware.Machine(torch.device("cpu"))
+WORD_ARMS = ["free", "translate", "linear", "affine", "shufroot"]
+
+
+@pytest.fixture(scope="module")
+def tokens(prose):
+    return tokenize_words.fit("word", prose, 800).tokens
+
+
+def test_arms_differ_in_nothing_but_the_table(tokens, forest):
+    models = {arm: train.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest) for arm in WORD_ARMS}
+    free = models.pop("free")
+    trunk = {name: value for name, value in free.state_dict().items() if not name.startswith("embedding")}
+    for model in models.values():
+        assert_close({name: model.state_dict()[name] for name in trunk}, trunk, rtol=0, atol=0)
+        roots = [i for i in range(len(tokens)) if i not in model.embedding.links]
+        assert len(roots) < len(tokens) - 50 and torch.equal(model.table()[roots], free.table()[roots])
+    assert_close(list(models["shufroot"].parameters()), list(models["affine"].parameters()), rtol=0, atol=0)
+
+
+def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
+    a, b = (train.build_model(train.configure([*SMALL, "--arm=shufroot", f"--seed={s}"]), tokens, forest) for s in "01")
+    assert a.embedding.links != b.embedding.links
+
+
+def test_arms_of_a_stream_get_the_same_batches_and_end_apart(flags, monkeypatch):
+    batches, get_batch = [], step.get_batch
+    monkeypatch.setattr(step, "get_batch", lambda *args: batches.append(get_batch(*args)) or batches[-1])
+    scores = {train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in WORD_ARMS}
+    by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), -1))
+    assert (by_arm == by_arm[0]).all() and len(scores) == len(WORD_ARMS)
+
+
+@pytest.mark.parametrize("arm", ["free", "affine"])
+@pytest.mark.parametrize("micro_batch", [5, 16])
+def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, tokens, forest, monkeypatch):
+    cfg = train.configure([*SMALL, f"--arm={arm}", f"--micro_batch={micro_batch}", "--grad_clip=0.1"])
+    ours = train.build_model(cfg, tokens, forest).double()
+    plain, built, table = copy.deepcopy(ours), [], AffineEmbedding.table
+    monkeypatch.setattr(AffineEmbedding, "table", lambda self: built.append(self) or table(self))
+    train_step = step.make_step(ours, torch.optim.SGD(ours.parameters(), lr=1), cfg, CPU)  # Adam would hide a scale
+    optimizer = torch.optim.SGD(plain.parameters(), lr=1)
+    for batch in torch.randint(len(tokens), (3, 16, 33)):
+        loss = F.cross_entropy(plain(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.step()
+        assert train_step(batch).item() == pytest.approx(loss.item())
+    assert_close(ours.state_dict(), plain.state_dict())
+    assert built.count(ours.embedding) == (3 if arm == "affine" else 0)
+
+
+def test_the_optimiser_covers_every_parameter_once(tokens, forest):
+    cfg = train.configure(SMALL)
+    model = train.build_model(cfg, tokens, forest)
+    table, rest = step.make_optimizer(model, cfg).param_groups
+    assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
+    assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
+
+
+def test_onecycle_is_torchs_and_constant_is_flat_after_its_warm_up():
+    cfg, optimizer = train.configure([]), torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
+    theirs, (group,) = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 354, pct_start=0.05), optimizer.param_groups
+    for i in range(354):
+        assert step.onecycle(i, 354, cfg) == pytest.approx((group["lr"], group["betas"][0]))
+        optimizer.step()
+        theirs.step()
+    assert [step.constant(i, 0, cfg)[0] for i in (0, 99, 199, 9999)] == [1 / 200, 0.5, 1, 1]
+    assert all(0 < step.onecycle(i, n, cfg)[0] <= 1 for n in range(1, 50) for i in range(n))
+
+
+def test_the_global_batch_does_not_depend_on_the_number_of_processes():
+    cfg, stream = train.configure(SMALL), np.arange(1000)
+    shares = [step.get_batch(stream, cfg, 7, hardware.Machine(CPU.device, rank=r, world=3)) for r in range(3)]
+    assert sorted(torch.cat(shares).tolist()) == sorted(step.get_batch(stream, cfg, 7, CPU).tolist())
+
+
+def test_a_flag_beats_its_preset_and_demo_implies_tiny():
+    cfg = train.configure(["--n_layer=3", "--preset=cpu"])
+    assert (cfg.n_layer, cfg.n_embd) == (3, train.PRESETS["cpu"]["n_embd"])
+    assert train.configure(["--data=demo"]).preset == "tiny"
+    assert train.configure(["--data=demo", "--preset=study", "--lr=0.5"]).table_lr == 0.5
+
+
+def test_a_whole_number_is_not_refused_because_the_default_is_a_float():
+    assert train.configure(["--weight_decay=0", "--passes=1"]).weight_decay == 0
+
+
+def test_device_cpu_never_calls_cuda(flags, monkeypatch):
+    calls = []
+    for name in "_lazy_init", "set_device", "get_device_capability", "get_device_name", "synchronize", "device_count":
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append(name))
+    train.main([*flags, "--dtype=auto"])
+    assert not calls
+
+
+@pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)])
+def test_bf16_is_used_only_where_the_cpu_has_it(features, dtype, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_features", lambda: features)
+    with hardware.start("cpu", "auto") as machine:
+        assert machine.dtype == dtype
+
+
+def test_bf16_scores_like_fp32(flags):
+    fp32, bf16 = (train.main([*flags, f"--dtype={dtype}"])["bits_per_char"] for dtype in ("fp32", "bf16"))
+    assert 0 < abs(fp32 - bf16) < 0.01
+
+
+def test_the_log_is_stdout_in_the_studys_layout(flags, tmp_path, capsys):
+    train.main([*flags, "--out=run"])
+    out, err = capsys.readouterr()
+    assert out == (tmp_path / "run/train.log").read_text()
+    head = r"\n--- 860 paragraphs ---\n  word tokens [\d,]+\n  vocab 800  roots \d+  inflected \d+  rank 8\n"
+    assert re.fullmatch(head + r"(.*\n)*  seed 0 affine     bits/char \d\.\d{4}\n", out)
+    assert "training" in err and "--preset=cpu" not in err
+
+
+def test_a_long_study_run_on_a_cpu_names_the_cpu_preset_before_it_starts(data, monkeypatch, capsys):
+    def stop(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(step, "make_step", stop)
+    with pytest.raises(KeyboardInterrupt):
+        train.main([f"--data={data}", "--device=cpu", "--steps=350"])
+    assert "--preset=cpu" in capsys.readouterr().err
+
+
+def test_a_corpus_shorter_than_the_context_does_not_reach_the_sampler(tmp_path):
+    with pytest.raises(cli.InputError, match=r"too short.*--block_size"):
+        train.main(["--preset=tiny", f"--data={write_lines(tmp_path / 'a.txt', ['a'] * 20)}"])
+
+
+def test_an_empty_corpus_does_not_reach_the_vocabulary_builder(tmp_path):
+    with pytest.raises(cli.InputError, match="is empty"):
+        train.main([f"--data={write_lines(tmp_path / 'a.txt', [])}"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--arm=afine", "unknown --arm=afine; choose from bpe"),
+        ("--ar=free", "unrecognized arguments: --ar=free"),
+        ("--preset=big", "unknown --preset"),
+        ("--schedule=linear", "unknown --schedule"),
+        ("--device=tpu", "unknown --device"),
+        ("--device=cuda:99", "no device cuda:99"),
+        ("--vocab=65537", "uint16"),
+        ("--paras=0", "--paras must be"),
+        ("--lr=nan", "--lr must be"),
+        ("--compile=maybe", "--compile"),
+        ("--n_head=5", "multiple of --n_head"),
+        ("--data=missing.txt", "no such file"),
+        ("--dictionary=missing.json", "dictionary missing.json is missing"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_a_folder_is_made(flags, tmp_path, flag, cause):
+    with pytest.raises(cli.InputError, match=cause):
+        train.main([*flags, flag])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_nan_loss_ends_in_one_line_and_leaves_a_sound_checkpoint(flags, tmp_path):
+    done = script("train.py", *flags, "--lr=1e12", "--save_every=0", "--out=run")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search(r"error: the loss turned NaN.*--lr.*\n$", done.stderr)
+    assert not (tmp_path / "run/result.json").exists()
+    assert all(np.isfinite(array).all() for array in np.load("run/checkpoint.npz").values())
+
+
+@pytest.mark.parametrize("name", ["train", "evaluate", "sample", "tokenize_words", "build_dictionary"])
+def test_help_lists_every_constant_with_its_default(name, capsys):
+    module = importlib.import_module(name)
+    with pytest.raises(SystemExit):
+        module.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    for flag in re.findall(r"^([a-z_]+) = ", (ROOT / f"{name}.py").read_text(encoding="utf-8"), re.MULTILINE):
+        assert f"--{flag} " in text
+        assert getattr(module, flag) in (None, "") or f"(default: {getattr(module, flag)})" in text
