@@ -1,0 +1,172 @@
+"""Time whole training steps of ours and of the trainers that a researcher would otherwise use.
+
+    python experiments/bench.py --data=wikitext --dtype=fp32
+
+Each contender lives in its own process, so that it has its own peak memory. They take turns, a step each, so that a
+change in the machine's speed meets them all. Only ratios within one run mean anything. The peers need about 8 GB.
+"""
+
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import peers
+import torch
+
+import build_dictionary
+import checkpoint
+import cli
+import corpus
+import hardware
+import step
+import tokenize_words
+import train
+
+data = "wikitext"  # the text that gives the vocabulary and the batches
+paras = 10000  # use the first N training paragraphs
+preset = "study"  # the size of the model and the batch
+device = "auto"  # auto, cpu, cuda[:N] or mps
+dtype = "auto"  # fp32 or bf16, for every contender; auto takes bf16 where the hardware has it
+rounds = 7  # timed turns of each contender
+only = ""  # the contenders to time, with commas between; by default all
+out = ""  # the log to write; by default real/bench-DEVICE-DTYPE.log
+
+WARM_UP = 2  # steps before the timing, in which the compilers run
+MATMUL = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the side of the square product that sets the limit
+Step = Callable[[torch.Tensor], object]
+
+
+def ours(arm: str, compiled: bool, cfg: cli.Config, tokens: list[str], machine: hardware.Machine) -> Step:
+    cfg = cli.Config(**vars(cfg) | {"arm": arm, "compile": compiled})
+    model = train.build_model(cfg, tokens, build_dictionary.load()).to(machine.device)
+    optimizer = step.make_optimizer(model, cfg)
+    step.set_rate(optimizer, 1, 0.9)
+    return step.make_step(model, optimizer, cfg, machine)
+
+
+def matmul(cfg: cli.Config, tokens: list[str], machine: hardware.Machine) -> Step:
+    """As many FLOPs as a step has, in large square products."""
+    n = MATMUL[machine.device.type]
+    a, b, c = torch.randn(3, n, n, dtype=machine.dtype, device=machine.device)
+    rows = max(round(step_flops(cfg, tokens) / (2 * n * n)), 1)
+    sizes = [min(n, rows - start) for start in range(0, rows, n)]
+    return lambda batch: [torch.mm(a[:size], b, out=c[:size]) for size in sizes]
+
+
+def step_flops(cfg: cli.Config, tokens: list[str]) -> int:
+    return step.flops_per_token(checkpoint.trunk_of(vars(cfg)), len(tokens)) * cfg.batch_size * cfg.block_size
+
+
+CONTENDERS: dict[str, Callable[..., Step]] = {
+    "free": partial(ours, "free", False),
+    "affine": partial(ours, "affine", False),
+    "free-compiled": partial(ours, "free", True),
+    "affine-compiled": partial(ours, "affine", True),
+    "transformers": peers.transformers_step,
+    "plain": partial(peers.plain_step, False),
+    "plain-compiled": partial(peers.plain_step, True),
+    "limit": matmul,
+}
+PEERS = ("transformers", "plain", "plain-compiled")
+
+
+def serve(name: str, cfg: cli.Config, tokens: list[str], stream: Any, pipe: Connection) -> None:
+    """Answer each request with the seconds of a step, its batch included, and the peak bytes so far."""
+    with hardware.start(cfg.device, cfg.dtype) as machine:
+        run, numbers, cpu = CONTENDERS[name](cfg, tokens, machine), count(), machine.device.type == "cpu"
+        while pipe.recv():
+            began, steps = time.perf_counter(), 1 if cpu else 20  # a GPU's queue needs several steps to fill
+            for _ in range(steps):
+                run(step.get_batch(stream, cfg, next(numbers), machine))
+            if not cpu:
+                torch.accelerator.synchronize()
+            seconds = (time.perf_counter() - began) / steps
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            pipe.send((seconds, torch.cuda.max_memory_allocated() if machine.device.type == "cuda" else peak))
+
+
+def measure(names: list[str], n_rounds: int, *setting: Any) -> dict[str, list[tuple[float, int]]]:
+    """Each contender's (seconds, peak bytes) of every turn, the warm-up first."""
+    context, pipes, turns = multiprocessing.get_context("spawn"), {}, {}
+
+    def turn(name: str) -> tuple[float, int]:
+        try:
+            pipes[name].send(True)
+            return pipes[name].recv()
+        except (EOFError, ConnectionError) as error:
+            raise cli.InputError(f"{name} died, perhaps for lack of memory; leave it out with --only") from error
+
+    for name in names:
+        cli.hint(f"warming up {name}")
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, *setting, theirs), daemon=True).start()
+        theirs.close()
+        turns[name] = [turn(name) for _ in range(WARM_UP)]
+    for number in range(n_rounds):
+        cli.hint(f"round {number + 1} of {n_rounds}")
+        for name in names if number % 2 else reversed(names):
+            turns[name].append(turn(name))
+    for pipe in pipes.values():
+        pipe.send(False)
+    for process in context.active_children():
+        process.join()
+    return turns
+
+
+def report(turns: dict[str, list[tuple[float, int]]], batch_tokens: int) -> list[str]:
+    """A ratio is the median of the rounds' own ratios."""
+    seconds = {name: [s for s, _ in found[WARM_UP:]] for name, found in turns.items()}
+    peer = min((name for name in PEERS if name in seconds), key=lambda name: median(seconds[name]), default=None)
+
+    def speed(name: str, against: str | None) -> float:
+        pairs = zip(seconds.get(against or "", []), seconds[name], strict=False)
+        return median([theirs / mine for theirs, mine in pairs] or [float("nan")])
+
+    lines = [f"{'':16}{'tokens/s':>10}{'slowest':>10}{'fastest':>10}  first step s  peak GB  x peer  of limit"]
+    for name, times in seconds.items():
+        rates = "".join(f"{batch_tokens / s:10,.0f}" for s in (median(times), max(times), min(times)))
+        start = f"{turns[name][0][0]:14.1f}{turns[name][-1][1] / 1e9:9.2f}"
+        lines.append(f"{name:16}{rates}{start}{speed(name, peer):8.2f}{speed(name, 'limit'):10.0%}")
+    lines.append(f"the fastest peer is {peer}")
+    for free, affine in ("free", "affine"), ("free-compiled", "affine-compiled"):
+        if free in seconds and affine in seconds:
+            lines.append(f"a step of {affine} takes {speed(free, affine) - 1:+.1%} over one of {free}")
+    return lines + [f"seconds, {name}: {' '.join(f'{s:.4g}' for s in times)}" for name, times in seconds.items()]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    own = cli.configure(globals(), argv)
+    names = own.only.split(",") if own.only else list(CONTENDERS)
+    cli.require(set(names) <= set(CONTENDERS), f"--only takes some of {','.join(CONTENDERS)}")
+    cli.require(own.rounds > 0, "--rounds must be above 0")
+    cfg = train.configure([f"--{key}={getattr(own, key)}" for key in ("data", "paras", "preset", "device", "dtype")])
+    with hardware.start(cfg.device, cfg.dtype) as machine:
+        about = machine.describe()
+    tokenizer, streams = tokenize_words.cached(Path(cfg.cache), corpus.load(cfg.data, cfg.paras), "word", cfg.vocab)
+    lines = [
+        f"L{cfg.n_layer} d{cfg.n_embd}, vocab {tokenizer.vocab_size:,}, {cfg.batch_size} x {cfg.block_size} tokens, "
+        f"{step_flops(cfg, tokenizer.tokens):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
+        json.dumps(about | {name: version(name) for name in ("torch", "transformers")}),
+    ]
+    turns = measure(names, own.rounds, cfg, tokenizer.tokens, streams["train"])
+    text = "\n".join(lines + report(turns, cfg.batch_size * cfg.block_size)) + "\n"
+    print(text, end="")
+    path = Path(own.out or Path(train.__file__).parent / "real" / f"bench-{about['device']}-{about['dtype']}.log")
+    with cli.atomic(path) as file:
+        file.write(text.encode())
+
+
+if __name__ == "__main__":
+    cli.run(main)
