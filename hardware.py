@@ -79,7 +79,7 @@ def pick_device(name: str) -> torch.device:
     require(
         kind in counts and (index or "0").isdecimal(), f"unknown --device={name}; choose auto, cpu, cuda[:N] or mps"
     )
-    number = int(index or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    number = int(index or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
     require(
         number < counts[kind](), f"this machine has no device {kind}:{number}; use --device=cpu, or fewer processes"
     )

@@ -13,8 +13,8 @@ import checkpoint
 import corpus
 
 
-def test_the_model_learns_and_its_folder_scores_and_samples(tmp_path):
-    def run(script, *args):
+def test_the_model_learns_and_its_folder_scores_and_samples(tmp_path: Path) -> None:
+    def run(script: str, *args: str) -> str:
         command = [sys.executable, str(Path(__file__).resolve().with_name(script)), *args]
         env = os.environ | {"HF_HUB_OFFLINE": "1"}
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, encoding="utf-8")

@@ -105,8 +105,8 @@ def fit_gpt2(paragraphs: Iterable[str], size: int) -> list[bytes]:
     """GPT-2's first ranks. A merge comes after its parts, so any prefix of them is a BPE too."""
     cli.require(size < GPT2_VOCAB, f"GPT-2 has {GPT2_VOCAB:,} tokens; lower --vocab")
     advice = "use bpe-trained, which needs no download"
-    files = [str(corpus.download(GPT2_REPO, name, advice)) for name in ("merges.txt", "vocab.json")]
-    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(*files)
+    merges, encoder = (str(corpus.download(GPT2_REPO, name, advice)) for name in ("merges.txt", "vocab.json"))
+    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, encoder)
     return sorted(ranks, key=ranks.__getitem__)[:size]
 
 

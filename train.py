@@ -209,7 +209,8 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
     identity = cli.digest([hashes, {k: v for k, v in vars(cfg).items() if k not in FREE_ON_RESUME | BY_CONTENT}])
     default = Path("runs", f"{cfg.arm}-{cfg.preset}-{splits['train'].paragraphs}-seed{cfg.seed}-{identity[:6]}")
     folder = Path(machine.from_first(str(checkpoint.claim_folder(cfg.out, default, cfg.resume)) if first else None))
-    progress, best_weights = Progress(), {}
+    progress = Progress()
+    best_weights: checkpoint.Weights = {}
     resumed = (folder / checkpoint.NAME).exists()
     require(machine.sum(resumed) in (0, machine.world), f"copy {folder} to every machine, or use a shared disk")
     if resumed:

@@ -99,7 +99,8 @@ def serve(name: str, cfg: cli.Config, tokens: list[str], stream: Any, pipe: Conn
 
 def measure(names: list[str], n_rounds: int, *setting: Any) -> dict[str, list[tuple[float, int]]]:
     """Each contender's (seconds, peak bytes) of every turn, the warm-up first."""
-    context, pipes, turns = multiprocessing.get_context("spawn"), {}, {}
+    context, turns = multiprocessing.get_context("spawn"), {}
+    pipes: dict[str, Connection] = {}
 
     def turn(name: str) -> tuple[float, int]:
         try:
