@@ -1,4 +1,4 @@
-"""Build the inflection forest from lemminflect's tables, with wordfreq as evidence.
+"""Build the inflection forest from lemminflect's tables, with wordfreq as evidence; or add MorphyNet's derivations.
 
 A form often has several readings: `evening` is a noun, or `even` + verb.ger. Each reading predicts the form's
 frequency from the other forms of its own paradigm (`evenings` against `evened`, `evens`), and the one that
@@ -6,16 +6,22 @@ accounts for most of the form's use wins. Nothing here looks at spelling.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+import tempfile
+import urllib.request
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from http.client import HTTPException
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any, NamedTuple
 
 import cli
+import corpus
 
-out = ""  # the file to write; by default dictionary/forest_v6.json beside this script
+forest = "v6"  # v6 is inflection; v3 adds derivation to the v6 beside this script
+morphynet = ""  # v3: the path of eng.derivational.v1.tsv, which may be .gz or .xz; by default it is downloaded
+out = ""  # the file to write; by default dictionary/forest_v6.json or forest_v3.json beside this script
 
 FORMAT = 1
 FOREST = Path(__file__).resolve().parent / "dictionary" / "forest_v6.json"
@@ -29,12 +35,28 @@ BASE = ""  # the slot of a lemma's own form
 UNSEEN = 1e-9  # the frequency of a form that wordfreq lacks: a tenth of the rarest that it lists
 COMMON = 1e-5  # paradigms this frequent set the typical share of each slot
 ROUNDS = 20
+MORPHYNET = (
+    "https://raw.githubusercontent.com/kbatsuren/MorphyNet/378144f64df58c78db5245af19d16a511ccecf3a"
+    "/eng/eng.derivational.v1.tsv"
+)
+MORPHYNET_POS = {"N": "NOUN", "V": "VERB", "J": "ADJ", "R": "ADV"}
+MIN_EDGES, MAX_DEPTH = 30, 4  # of an affix, and of a chain
+USUAL = 0.1  # the share of an affix's edges that makes a pair of parts of speech usual for it
+MAX_RATIO = 2  # a word that is used more than this many times as often as its source has a life of its own
 
 
 class Reading(NamedTuple):
     form: str
     lemma: str
     pos: str
+    slot: str
+
+
+class Edge(NamedTuple):
+    source: str
+    target: str
+    source_pos: str
+    target_pos: str
     slot: str
 
 
@@ -153,6 +175,81 @@ def build() -> dict[str, Any]:
     return {"format": FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
 
 
+def read_morphynet(path: Path) -> list[Edge]:
+    edges = []
+    for number, line in enumerate(corpus.read_file(path), 1):
+        if line.strip():
+            row = line.strip().split("\t")
+            expected = "source, target, their parts of speech, affix, and prefix or suffix, with tabs between"
+            cli.require(row[5:] in (["prefix"], ["suffix"]), f"{path}, line {number}: expected {expected}")
+            edges.append(Edge(row[0], row[1], row[2], row[3], f"{row[5][:3]}.{row[4].lower()}"))
+    cli.require(edges, f"{path} is empty; give --morphynet MorphyNet's eng.derivational.v1.tsv")
+    return edges
+
+
+def download_morphynet() -> list[Edge]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "eng.derivational.v1.tsv")
+        try:
+            with urllib.request.urlopen(MORPHYNET, timeout=corpus.HUB_PATIENCE) as response:
+                path.write_bytes(response.read())
+        except (OSError, HTTPException) as error:
+            advice = "run build_dictionary.py --forest=v3 --morphynet=PATH on a copy"
+            raise cli.InputError(f"cannot download {MORPHYNET} ({error}); {advice}") from error
+        return read_morphynet(path)
+
+
+def credible(edges: Iterable[Edge], use: dict[str, float]) -> list[Edge]:
+    """The edges between known words that have the parts of speech usual for their affix, and a plausible frequency.
+
+    MorphyNet's own tags are too noisy for one edge (`teach` as a noun), so they only vote on what is usual.
+    """
+    import lemminflect
+
+    edges = [e for e in edges if e.source in use and e.target in use]  # all in lower case, so names are out
+    tags: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for e in edges:
+        tags[e.slot][e.source_pos, e.target_pos] += 1
+
+    def usual(e: Edge) -> bool:
+        source, target = (lemminflect.getAllLemmas(word) for word in (e.source, e.target))
+        patterns = [pattern for pattern, n in tags[e.slot].items() if n >= USUAL * tags[e.slot].total()]
+        return any(MORPHYNET_POS.get(s) in source and MORPHYNET_POS.get(t) in target for s, t in patterns)
+
+    return [e for e in edges if use[e.target] <= MAX_RATIO * use[e.source] and usual(e)]
+
+
+def add_derivation(inflection: dict[str, Any], edges: Iterable[Edge]) -> dict[str, Any]:
+    """Forest v3. No link of inflection changes, and a root with several credible sources takes the commonest."""
+    import wordfreq
+
+    parent = dict(inflection["parent"])
+    use: dict[str, float] = defaultdict(float)  # of a word together with its inflected forms
+    height: Counter[str] = Counter()  # the longest chain that ends at a word
+
+    def grow(word: str) -> None:
+        for steps, ancestor in enumerate(ancestors(word, parent), 1):
+            height[ancestor] = max(height[ancestor], height[word] + steps)
+
+    for word, frequency in wordfreq.get_frequency_dict("en", "large").items():
+        if word.isalpha():
+            grow(word)
+            for owner in word, *ancestors(word, parent):
+                use[owner] += frequency
+    edges = credible((e for e in edges if e.target not in parent), dict(use))
+    offered = Counter(slot for _, slot in {(e.target, e.slot) for e in edges})
+    for e in sorted((e for e in edges if offered[e.slot] >= MIN_EDGES), key=lambda e: (-use[e.source], e)):
+        chain = [e.source, *ancestors(e.source, parent)]
+        if e.target not in parent and e.target not in chain and len(chain) + height[e.target] <= MAX_DEPTH:
+            parent[e.target] = [e.slot, e.source]
+            grow(e.target)
+    taken = Counter(slot for slot, _ in parent.values())
+    parent = {w: link for w, link in sorted(parent.items()) if w in inflection["parent"] or taken[link[0]] >= MIN_EDGES}
+    roots = {*inflection["roots"], *(source for _, source in parent.values())} - parent.keys()
+    sources = inflection["sources"] | {"morphynet": "eng.derivational.v1"}
+    return inflection | {"sources": sources, "roots": sorted(roots), "parent": parent}
+
+
 def load(path: str | Path = FOREST) -> dict[str, Any]:
     """Read and check a dictionary: ours, or one of the original study's."""
     try:
@@ -171,13 +268,32 @@ def load(path: str | Path = FOREST) -> dict[str, Any]:
     return forest
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    path = Path(cli.configure(globals(), argv).out or FOREST)
-    forest = build()
+def save(forest: dict[str, Any], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with cli.atomic(path) as file:  # a link a line, so that a change shows in a diff
         file.write(json.dumps(forest).replace("], ", "],\n").encode() + b"\n")
-    print(f"{path}: {len(forest['roots']):,} roots, {len(forest['parent']):,} inflected forms")
+
+
+def find(name: str, path: str = "") -> dict[str, Any]:
+    """The forest at `path`, or else ours of that name. v3 is built when it is first needed."""
+    own = FOREST.with_stem(f"forest_{name}")
+    if not path and name == "v3" and not own.exists():
+        cli.hint(f"building {own}")
+        save(add_derivation(load(), download_morphynet()), own)
+    return load(path or own)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = cli.configure(globals(), argv)
+    cli.require(cfg.forest in ("v6", "v3"), f"unknown --forest={cfg.forest}; choose v6 or v3")
+    if cfg.forest == "v3":
+        built = add_derivation(load(), read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else download_morphynet())
+    else:
+        cli.require(not cfg.morphynet, "--morphynet needs --forest=v3")
+        built = build()
+    path = Path(cfg.out or FOREST.with_stem(f"forest_{cfg.forest}"))
+    save(built, path)
+    print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 STD = 0.02  # of every random initial weight, so that positions start no louder than words
-MODES = {"translate": "d", "linear": "UV", "affine": "dUV"}  # the parameters that each slot gets
+MODES = {"translate": "d", "linear": "UV", "affine": "dUV", "rotate": "dUV"}  # the parameters that each slot gets
+DERIVED = ("suf.", "pre.")  # how the name of a derivation's slot begins; any other slot is inflection
 BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
 
 Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
@@ -73,16 +74,25 @@ def depth_of(word: int, links: Links) -> int:
     raise ValueError("the dictionary has a cycle")
 
 
-def shuffle_roots(words: Sequence[str], links: Links, seed: int) -> Links:
+def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tuple[str, ...] = "") -> Links:
     """The null: each word takes the parent of another in its slot. Space, case and depth stay, so only meaning goes."""
     groups = defaultdict(list)
     for word, (slot, _) in links.items():
-        groups[slot, depth_of(word, links), shape_of(words[word])].append(word)
+        if slot.startswith(only):
+            groups[slot, depth_of(word, links), shape_of(words[word])].append(word)
     rng, shuffled = random.Random(seed), {}
     for group in groups.values():
         rng.shuffle(group)
         shuffled.update({word: links[group[i - 1]] for i, word in enumerate(group)})
     return shuffled
+
+
+def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+    """(U', V') such that I + U' V'^T is a rotation: the Cayley transform of U V^T - V U^T, which is I at U = 0."""
+    left, right = torch.cat([U, V], -1), torch.cat([V, -U], -1)
+    with torch.autocast(U.device.type, enabled=False):  # by Woodbury's identity, only 2r x 2r is inverted
+        core = torch.eye(left.shape[-1], dtype=U.dtype, device=U.device) - right.mT @ left / 2
+        return left @ torch.linalg.inv_ex(core)[0], right
 
 
 class AffineEmbedding(nn.Module):
@@ -101,19 +111,29 @@ class AffineEmbedding(nn.Module):
         rank: int = 32,
         mode: str = "affine",
         shuffle_seed: int | None = None,
+        derivation: str = "",
     ) -> "AffineEmbedding":
-        """Tie the inflected forms among `tokens` to their roots, or to wrong roots if `shuffle_seed` is given."""
+        """Tie the inflected forms among `tokens` to their roots, or to wrong roots if `shuffle_seed` is given.
+
+        `derivation` gives the forest's derivations a mode of their own, and confines the shuffle to them.
+        """
         words, links = find_links(tokens, forest)
         if shuffle_seed is not None:
-            links = shuffle_roots(words, links, shuffle_seed)
-        return cls(len(tokens), len(words), links, dim, rank, mode)
+            links = links | shuffle_roots(words, links, shuffle_seed, DERIVED if derivation else "")
+        return cls(len(tokens), len(words), links, dim, rank, mode, derivation)
 
-    def __init__(self, vocab_size: int, n_words: int, links: Links, dim: int, rank: int, mode: str) -> None:
+    def __init__(
+        self, vocab_size: int, n_words: int, links: Links, dim: int, rank: int, mode: str, derivation: str = ""
+    ) -> None:
         super().__init__()
-        if mode not in MODES:
-            raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
+        modes = mode, derivation or mode  # of inflection, and of derivation
+        if not set(modes) <= set(MODES):
+            raise ValueError(f"unknown mode in {modes}; choose from {', '.join(MODES)}")
         self.num_embeddings, self.embedding_dim, self.links = vocab_size, dim, links
-        self.slots = sorted({slot for slot, _ in links.values()})  # a root has no slot, hence no operator
+        self.slots = sorted({slot for slot, _ in links.values()}, key=lambda slot: (slot.startswith(DERIVED), slot))
+        mode_of = [modes[slot.startswith(DERIVED)] for slot in self.slots]  # a root has no slot, hence no operator
+        owners = {name: [i for i, m in enumerate(mode_of) if name in MODES[m]] for name in "dU"}
+        self.first = {name: min(found, default=0) for name, found in owners.items()}  # the slot of d[0], and of U[0]
         self.n_inflected = sum(word < vocab_size for word in links)
 
         # Lay the rows out by depth, so that a parent is always computed before its children.
@@ -124,34 +144,37 @@ class AffineEmbedding(nn.Module):
         row = {word: i for i, word in enumerate(roots)}
         parent: list[int] = []
         slots: list[int] = []
-        ends = {0: 0}  # depth -> the number of blocks up to it
+        spans: dict[tuple[int, str], list[int]] = {}  # (depth, mode) -> its blocks: [start, end]
         for (depth, slot), group in sorted(groups.items()):
             row.update({word: len(roots) + len(parent) + i for i, word in enumerate(group)})
             parent += [row[links[word][1]] for word in group] + [0] * (-len(group) % BLOCK)
+            span = spans.setdefault((depth, mode_of[slot]), [len(slots), 0])
             slots += [slot] * math.ceil(len(group) / BLOCK)
-            ends[depth] = len(slots)
-        self.levels = [(ends[depth - 1], ends[depth]) for depth in ends if depth]
+            span[1] = len(slots)
+        self.levels = [(start, end, mode) for (_, mode), (start, end) in spans.items()]
         self.register_buffer("parent", torch.tensor(parent, dtype=torch.long).view(-1, BLOCK))
         self.register_buffer("slot", torch.tensor(slots, dtype=torch.long))
         self.register_buffer("row", torch.tensor([row[word] for word in range(vocab_size)]))
 
-        vectors = torch.cat([torch.randn(vocab_size, dim), torch.randn(n_words - vocab_size, dim)])
-        n, has = len(self.slots), MODES[mode] if links else ""
-        self.E = nn.Parameter(STD * vectors[roots])  # [roots, d]
-        self.d = nn.Parameter(torch.zeros(n, dim)) if "d" in has else None
-        self.U = nn.Parameter(torch.zeros(n, dim, rank)) if "U" in has else None
-        self.V = nn.Parameter(STD * torch.randn(n, dim, rank)) if "V" in has else None
+        # Drawn in this order, whatever the mode, so that after one seed the modes start alike in all that they share.
+        vectors, V = torch.randn(vocab_size, dim), torch.randn(len(self.slots), dim, rank)[owners["U"]]
+        self.E = nn.Parameter(STD * torch.cat([vectors, torch.randn(n_words - vocab_size, dim)])[roots])  # [roots, d]
+        self.d = nn.Parameter(torch.zeros(len(owners["d"]), dim)) if owners["d"] else None
+        self.U = nn.Parameter(torch.zeros_like(V)) if len(V) else None
+        self.V = nn.Parameter(STD * V) if len(V) else None
 
     def table(self) -> Tensor:
         """The [V, d] matrix that both the input and the head use."""
         rows: Tensor = self.E
-        for start, end in self.levels:  # unlike indexing, index_select has a deterministic gradient on a CPU
+        for start, end, mode in self.levels:  # unlike indexing, index_select has a deterministic gradient on a CPU
             slot = self.slot[start:end]
             x = F.embedding(self.parent[start:end], rows)  # [blocks, BLOCK, d]
-            if self.U is not None and self.V is not None:
-                x = x + x @ self.V.index_select(0, slot) @ self.U.index_select(0, slot).mT
-            if self.d is not None:
-                x = x + self.d.index_select(0, slot)[:, None]
+            if "U" in MODES[mode] and self.U is not None and self.V is not None:
+                U, V = orthogonal(self.U, self.V) if mode == "rotate" else (self.U, self.V)
+                own = slot - self.first["U"]
+                x = x + x @ V.index_select(0, own) @ U.index_select(0, own).mT
+            if "d" in MODES[mode] and self.d is not None:
+                x = x + self.d.index_select(0, slot - self.first["d"])[:, None]
             rows = torch.cat([rows, x.flatten(0, 1)])
         return rows.index_select(0, self.row)
 

@@ -5,9 +5,9 @@ python tokenize_words.py --data=demo --tokenizer=word --out=shards/demo
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
+import build_dictionary
 import cli
 import corpus
 import shards
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
-tokenizer = "word"  # word, bpe or bpe-trained
+tokenizer = "word"  # word, bpe, bpe-trained, lex-v6 or lex-v3
+dictionary = ""  # lex-v6 and lex-v3: a forest file; by default dictionary/forest_v6.json or forest_v3.json
 vocab = 16000  # the most tokens, the separator and the 256 bytes included
 out = ""  # a new folder for vocab.json and the shards
 
@@ -34,10 +36,13 @@ GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
 PIECE = r"'(?:[sdmt]|ll|ve|re)(?![\p{L}\p{M}])| ?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s"
 PIECE_OR_INDENT = PIECE.removesuffix(r"\s") + r"\s{1,64}(?!\S)|\s"
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
+OPERATOR = regex.compile(r"<\p{L}.*>")  # the piece of an operator token; no piece of text mixes letters and punctuation
+
+Forms = dict[str, list[int]]  # word -> its root's token, then its operators' tokens
 
 
 class Spelling(dict[str, Sequence[int]]):
-    """A word's one token, or else its bytes, which are their own ids."""
+    """A word's tokens, or else its bytes, which are their own ids."""
 
     def __missing__(self, word: str) -> bytes:
         return word.encode("utf-8", "surrogatepass")
@@ -46,16 +51,19 @@ class Spelling(dict[str, Sequence[int]]):
 class Tokenizer:
     """Token i is `pieces[i]`. One more id, the last, is the separator: the newline that ends a paragraph."""
 
-    def __init__(self, kind: str, pattern: str, pieces: list[bytes]) -> None:
-        self.kind, self.pattern, self.pieces = kind, pattern, pieces
+    def __init__(self, kind: str, pattern: str, pieces: list[bytes], forms: Forms | None = None) -> None:
+        self.kind, self.pattern, self.pieces, self.forms = kind, pattern, pieces, forms or {}
+        self._words = {tuple(ids): word.encode() for word, ids in self.forms.items()}
+        self._operators = {i for ids in self._words for i in ids[1:]}
         self.separator, self.vocab_size = len(pieces), len(pieces) + 1
         self._bytes = [*pieces, b"\n"]
         self.tokens = [piece.decode(errors="replace") for piece in self._bytes]  # what from_vocab takes
 
     @cached_property
     def _encode(self) -> Callable[[str], list[int]]:
-        if self.kind == "word":
-            spell = Spelling({word: (i,) for i, word in enumerate(self.tokens[:-1]) if i >= 256}).__getitem__
+        if not self.kind.startswith("bpe"):
+            whole = {word: [i] for i, word in enumerate(self.tokens[:-1]) if i >= 256}
+            spell = Spelling(whole | self.forms).__getitem__
             split = regex.compile(self.pattern).findall
             return lambda text: list(chain.from_iterable(map(spell, split(text))))
         ranks = {piece: i for i, piece in enumerate(self.pieces)}
@@ -78,7 +86,11 @@ class Tokenizer:
         return [*self._encode(paragraph), self.separator]
 
     def decode(self, ids: Iterable[int]) -> str:
-        spelled = b"".join([self._bytes[i] for i in ids])
+        """Operators that make no word, as in a sample, are written out: `walk<noun.plural><adj.sup>`."""
+        words: list[tuple[int, ...]] = []
+        for i in ids:
+            words.append((*words.pop(), i) if words and i in self._operators else (i,))
+        spelled = b"".join([self._words.get(word) or b"".join([self._bytes[i] for i in word]) for word in words])
         try:
             return spelled.decode("utf-8", "surrogatepass")
         except UnicodeDecodeError:  # sampled ids can stop inside a character
@@ -87,18 +99,48 @@ class Tokenizer:
     def to_json(self) -> dict[str, Any]:
         """A piece is stored as Latin-1, a character a byte, because it need not be whole UTF-8."""
         pieces = [piece.decode("latin-1") for piece in self.pieces]
-        return {"format": FORMAT, "kind": self.kind, "pattern": self.pattern, "pieces": pieces}
+        stored = {"format": FORMAT, "kind": self.kind, "pattern": self.pattern, "pieces": pieces}
+        return stored | {"forms": self.forms} if self.forms else stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tokenizer":
-        return cls(stored["kind"], stored["pattern"], [piece.encode("latin-1") for piece in stored["pieces"]])
+        pieces = [piece.encode("latin-1") for piece in stored["pieces"]]
+        return cls(stored["kind"], stored["pattern"], pieces, stored.get("forms"))
+
+
+def count_words(paragraphs: Iterable[str]) -> Counter[str]:
+    return Counter(chain.from_iterable(map(regex.compile(PIECE).findall, paragraphs)))
+
+
+def commonest(counts: Counter[str], size: int) -> list[bytes]:
+    """A word seen once stays in bytes, so that even a small corpus teaches the model to spell."""
+    words = [word.encode() for word, count in counts.most_common() if count >= 2 and not SURROGATES.search(word)]
+    return (BYTES + [word for word in words if len(word) > 1])[:size]
 
 
 def fit_words(paragraphs: Iterable[str], size: int) -> list[bytes]:
-    """A word seen once stays in bytes, so that even a small corpus teaches the model to spell."""
-    counts = Counter(chain.from_iterable(map(regex.compile(PIECE).findall, paragraphs)))
-    words = [word.encode() for word, count in counts.most_common() if count >= 2 and not SURROGATES.search(word)]
-    return (BYTES + [word for word in words if len(word) > 1])[:size]
+    return commonest(count_words(paragraphs), size)
+
+
+def fit_lex(paragraphs: Iterable[str], size: int, forest: Mapping[str, Any]) -> tuple[list[bytes], Forms]:
+    """Roots and operators compete for the vocabulary, each with the count of all the words that it is part of."""
+    counts, parent, analyses = count_words(paragraphs), forest["parent"], []
+    for form in parent:
+        *between, root = build_dictionary.ancestors(form, parent)
+        operators = [f"<{parent[word][0]}>" for word in reversed([form, *between])]
+        if len(root) > 1 and all(map(OPERATOR.fullmatch, operators)):  # a letter alone is a byte's token
+            for space, case in product(("", " "), (str.lower, str.capitalize, str.upper)):
+                analyses.append((space + case(form), (space + case(root), *operators)))
+    # `was` and `were` have one analysis, which can decode to only one of them: the rarer stays whole.
+    owner = {parts: word for word, parts in sorted(analyses, key=lambda pair: (counts[pair[0]], pair))}
+    split = {word: parts for parts, word in owner.items()}
+    totals: Counter[str] = Counter()
+    for word, count in counts.items():
+        for part in split.get(word, [word]):
+            totals[part] += count
+    pieces = commonest(totals, size)
+    index = {piece.decode(): i for i, piece in enumerate(pieces) if i >= 256}
+    return pieces, {word: [index[p] for p in parts] for word, parts in split.items() if index.keys() >= set(parts)}
 
 
 def fit_gpt2(paragraphs: Iterable[str], size: int) -> list[bytes]:
@@ -119,7 +161,9 @@ def fit_bpe(paragraphs: Iterable[str], size: int) -> list[bytes]:
     return list(dict.fromkeys(bytes(piece) for piece, _ in ranked))  # two merges can spell the same bytes
 
 
-KINDS = {"word": (PIECE, fit_words), "bpe": (r50k_pat_str, fit_gpt2), "bpe-trained": (PIECE_OR_INDENT, fit_bpe)}
+PLAIN = {"word": (PIECE, fit_words), "bpe": (r50k_pat_str, fit_gpt2), "bpe-trained": (PIECE_OR_INDENT, fit_bpe)}
+LEX = {"lex-v6": "v6", "lex-v3": "v3"}  # kind -> its forest
+KINDS = [*PLAIN, *LEX]
 
 
 def check(kind: str, vocab_size: int) -> None:
@@ -129,29 +173,33 @@ def check(kind: str, vocab_size: int) -> None:
     )
 
 
-def fit(kind: str, paragraphs: Iterable[str], vocab_size: int) -> Tokenizer:
+def fit(kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str = "") -> Tokenizer:
     """A tokenizer of at most `vocab_size` tokens, for which decode(encode(text)) == text whatever the text."""
     check(kind, vocab_size)
-    pattern, fit_pieces = KINDS[kind]
+    if kind in LEX:
+        forest = build_dictionary.find(LEX[kind], dictionary)
+        return Tokenizer(kind, PIECE, *fit_lex(paragraphs, vocab_size - 1, forest))
+    pattern, fit_pieces = PLAIN[kind]
     return Tokenizer(kind, pattern, fit_pieces(paragraphs, vocab_size - 1))
 
 
-def write(folder: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int) -> None:
+def write(folder: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int, dictionary: str = "") -> None:
     with shards.new_folder(folder) as partial:
-        fitted = fit(kind, splits["train"], vocab_size)
+        fitted = fit(kind, splits["train"], vocab_size, dictionary)
         (partial / "vocab.json").write_text(json.dumps(fitted.to_json()), encoding="utf-8")
         for split, text in splits.items():
             shards.write(partial, split, map(fitted.encode_paragraph, text))
 
 
 def cached(
-    cache: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int
+    cache: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int, dictionary: str = ""
 ) -> tuple[Tokenizer, dict[str, shards.Stream]]:
     """The tokenizer and the token streams of a corpus, from a folder that is named by all that they depend on."""
-    key = [FORMAT, kind, KINDS[kind][0], vocab_size, [text.sha256 for text in splits.values()]]
+    rules = [PIECE, build_dictionary.find(LEX[kind], dictionary)["parent"]] if kind in LEX else PLAIN[kind][0]
+    key = [FORMAT, kind, rules, vocab_size, [text.sha256 for text in splits.values()]]
     folder = cache / f"{kind}-{cli.digest(key)[:16]}"
     if not folder.exists():
-        write(folder, splits, kind, vocab_size)
+        write(folder, splits, kind, vocab_size, dictionary)
     shards.verify(folder)
     stored = json.loads((folder / "vocab.json").read_text(encoding="utf-8"))
     return Tokenizer.from_json(stored), {split: shards.Stream(folder, split) for split in splits}
@@ -164,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = Path(cfg.out)
     cli.require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; choose another --out")
     splits = corpus.load(cfg.data, cfg.paras)
-    write(folder, splits, cfg.tokenizer, cfg.vocab)
+    write(folder, splits, cfg.tokenizer, cfg.vocab, cfg.dictionary)
     for split, text in splits.items():
         print(f"{split}: {text.paragraphs:,} paragraphs, {len(shards.Stream(folder, split)):,} {cfg.tokenizer} tokens")
 

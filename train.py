@@ -16,10 +16,9 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -30,18 +29,20 @@ import cli
 import corpus
 import evaluate
 import hardware
+import shards
 import step
 import tokenize_words
+from arms import ARMS, build_model, load_prior
 from cli import Config, require
-from model import GPT, AffineEmbedding, free_embedding
+from model import GPT, AffineEmbedding
 
 # what to train, and on what
-arm = "affine"  # bpe, bpe-trained, free, translate, linear, affine or shufroot
+arm = "affine"  # bpe, bpe-trained, free, translate, linear, affine, shufroot, or another of those in arms.py
 preset = "study"  # study, cpu or tiny; --data=demo implies tiny
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
 seed = 0  # of the initial weights, the batches and the shuffle of shufroot
-dictionary = ""  # a forest file; by default dictionary/forest_v6.json
+dictionary = ""  # a forest file; by default dictionary/forest_v6.json, or forest_v3.json for arms with derivation
 # the model
 vocab = 16000  # the most tokens, the separator and the 256 bytes included
 rank = 32  # of each slot's U and V
@@ -71,22 +72,6 @@ cache = "runs/.shards"  # where tokenized corpora are kept
 out = ""  # the run's folder; by default a new one under runs/
 resume = False  # go on from the folder's checkpoint, with its config
 
-
-class Arm(NamedTuple):
-    tokenizer: str
-    mode: str = ""  # of AffineEmbedding; none is a free table
-    shuffled: bool = False
-
-
-ARMS = {
-    "bpe": Arm("bpe"),
-    "bpe-trained": Arm("bpe-trained"),
-    "free": Arm("word"),
-    "translate": Arm("word", "translate"),
-    "linear": Arm("word", "linear"),
-    "affine": Arm("word", "affine"),
-    "shufroot": Arm("word", "affine", shuffled=True),
-}
 PRESETS: dict[str, dict[str, Any]] = {
     "study": {},
     "cpu": dict(n_layer=2, n_head=4, n_embd=128, block_size=256, batch_size=8, passes=1.0, lr=1.5e-3, table_lr=0.03),
@@ -132,19 +117,11 @@ def configure(argv: Sequence[str] | None) -> Config:
     return cfg
 
 
-def build_model(cfg: Config, tokens: Sequence[str], forest: dict[str, Any]) -> GPT:
-    """The table and the trunk are seeded apart, so that the arms of a seed share whatever they have in common."""
-    _, mode, shuffled = ARMS[cfg.arm]
-    embedding: AffineEmbedding | torch.nn.Embedding
-    torch.default_generator.manual_seed(2 * cfg.seed)
-    if mode:
-        embedding = AffineEmbedding.from_vocab(
-            tokens, forest, cfg.n_embd, cfg.rank, mode, cfg.seed if shuffled else None
-        )
-    else:
-        embedding = free_embedding(len(tokens), cfg.n_embd)
-    torch.default_generator.manual_seed(2 * cfg.seed + 1)
-    return GPT(checkpoint.trunk_of(vars(cfg)), embedding)
+def name_run(cfg: Config, splits: dict[str, corpus.Text]) -> str:
+    """A name that changes with the text and the method, but not with how and where the run goes."""
+    method = {key: value for key, value in vars(cfg).items() if key not in FREE_ON_RESUME | BY_CONTENT}
+    identity = cli.digest([{split: text.sha256 for split, text in splits.items()}, method])
+    return f"{cfg.arm}-{cfg.preset}-{splits['train'].paragraphs}-seed{cfg.seed}-{identity[:6]}"
 
 
 def describe_table(model: GPT, cfg: Config) -> str:
@@ -175,15 +152,18 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
     require(machine.world <= cfg.batch_size, f"{machine.world} processes need a --batch_size of at least that")
 
     # Data. One process on each machine fills the cache while the others wait.
-    kind = ARMS[cfg.arm].tokenizer
-    forest = build_dictionary.load(cfg.dictionary or build_dictionary.FOREST) if ARMS[cfg.arm].mode else {}
-    splits = corpus.load(cfg.data, cfg.paras)
-    prepare = partial(tokenize_words.cached, Path(cfg.cache), splits, kind, cfg.vocab)
+    spec, splits = ARMS[cfg.arm], corpus.load(cfg.data, cfg.paras)
+
+    def prepare() -> tuple[dict[str, Any], tokenize_words.Tokenizer, dict[str, shards.Stream], torch.Tensor | None]:
+        forest = build_dictionary.find(spec.forest, cfg.dictionary) if spec.forest else {}
+        fitted, streams = tokenize_words.cached(Path(cfg.cache), splits, spec.tokenizer, cfg.vocab, cfg.dictionary)
+        return forest, fitted, streams, load_prior(cfg, fitted.tokens, splits["train"].sha256) if spec.bert else None
+
     if machine.world > 1:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             prepare()
         machine.sum(0)
-    tokenizer, streams = prepare()
+    forest, tokenizer, streams, prior = prepare()
     n_tokens, batch_tokens = len(streams["train"]), cfg.batch_size * cfg.block_size
     require(
         n_tokens > cfg.block_size,
@@ -194,7 +174,7 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
     n_steps = cfg.steps or (max(int(cfg.passes * n_tokens / batch_tokens), 1) if onecycle else sys.maxsize)
 
     # The model, and the run's folder.
-    model = build_model(cfg, tokenizer.tokens, forest).to(machine.device)
+    model = build_model(cfg, tokenizer.tokens, forest, prior).to(machine.device)
     optimizer = step.make_optimizer(model, cfg)
     flops = (
         step.flops_per_token(model.config, tokenizer.vocab_size)
@@ -206,8 +186,7 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
     hashes = {split: text.sha256 for split, text in splits.items()}
     meta = {"config": vars(cfg), "corpus": hashes, "dictionary": cli.digest(forest["parent"]) if forest else None}
     meta["tokenizer"] = tokenizer.to_json()
-    identity = cli.digest([hashes, {k: v for k, v in vars(cfg).items() if k not in FREE_ON_RESUME | BY_CONTENT}])
-    default = Path("runs", f"{cfg.arm}-{cfg.preset}-{splits['train'].paragraphs}-seed{cfg.seed}-{identity[:6]}")
+    default = Path("runs", name_run(cfg, splits))
     folder = Path(machine.from_first(str(checkpoint.claim_folder(cfg.out, default, cfg.resume)) if first else None))
     progress = Progress()
     best_weights: checkpoint.Weights = {}
@@ -238,7 +217,7 @@ def train(cfg: Config, machine: hardware.Machine) -> dict[str, Any]:
         require(math.isfinite(result["bits"]), diverged(progress.step))
         return result
 
-    log(f"\n--- {splits['train'].paragraphs:,} paragraphs ---\n  {kind} tokens {n_tokens:,}")
+    log(f"\n--- {splits['train'].paragraphs:,} paragraphs ---\n  {spec.tokenizer} tokens {n_tokens:,}")
     log(describe_table(model, cfg))
     log(f"  config {json.dumps(vars(cfg))}\n  hardware {json.dumps(machine.describe())}")
     if resumed:

@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import peers
 import torch
 
+import arms
 import build_dictionary
 import checkpoint
 import cli
@@ -50,7 +51,7 @@ Step = Callable[[torch.Tensor], object]
 
 def ours(arm: str, compiled: bool, cfg: cli.Config, tokens: list[str], machine: hardware.Machine) -> Step:
     cfg = cli.Config(**vars(cfg) | {"arm": arm, "compile": compiled})
-    model = train.build_model(cfg, tokens, build_dictionary.load()).to(machine.device)
+    model = arms.build_model(cfg, tokens, build_dictionary.load()).to(machine.device)
     optimizer = step.make_optimizer(model, cfg)
     step.set_rate(optimizer, 1, 0.9)
     return step.make_step(model, optimizer, cfg, machine)

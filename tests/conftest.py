@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -20,6 +21,10 @@ AWKWARD = [
     "안녕하세요 naïve cafe\u0301 👩‍👩‍👧 <|endoftext|> \u2028 Ωmega",
     "   Indented, with a no-break\u00a0space.",
 ]
+DERIVATIONS = {  # of words in the demo text
+    "suf.ly": "normal direct explicit implicit usual exact current general",
+    "suf.ion": "express except collect construct select subtract",
+}
 SMALL = ["--preset=tiny", "--device=cpu", "--dtype=fp32", "--n_embd=32", "--block_size=32", "--vocab=800", "--steps=12"]
 
 
@@ -68,6 +73,17 @@ def prose():
 @pytest.fixture(scope="session")
 def forest():
     return build_dictionary.load()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forest_v3(forest, tmp_path_factory):
+    """A small v3 where the scripts look for theirs, so that no test downloads MorphyNet or writes into the clone."""
+    derived = {word + slot[4:]: [slot, word] for slot, words in DERIVATIONS.items() for word in words.split()}
+    v3, folder = {"parent": forest["parent"] | derived}, tmp_path_factory.mktemp("dictionary")
+    build_dictionary.save(v3, folder / "forest_v3.json")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build_dictionary, "FOREST", Path(shutil.copy(build_dictionary.FOREST, folder)))
+        yield v3
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+import arms
 import hardware
 import step
 import train
@@ -19,7 +20,7 @@ TOKENS = [str(i) for i in range(304)]
 def test_a_peer_trains_as_many_parameters_as_we_do(peer, flags, monkeypatch):
     cfg = train.configure([*flags, "--arm=free"])
     monkeypatch.setattr(peers, "usual_step", lambda model, *rest: model)
-    theirs, ours = bench.CONTENDERS[peer](cfg, TOKENS, CPU), train.build_model(cfg, TOKENS, {})
+    theirs, ours = bench.CONTENDERS[peer](cfg, TOKENS, CPU), arms.build_model(cfg, TOKENS, {})
     assert sum(p.numel() for p in theirs.parameters()) == sum(p.numel() for p in ours.parameters())
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -84,3 +85,47 @@ def test_the_scorer_counts_by_token_and_skips_names(tmp_path):
 def test_the_dictionary_agrees_with_a_treebank(forest):
     precision, recall, _, slot = score_dictionary.score(next(SHARED.glob("ud/*.conllu")), forest["parent"]).values()
     assert precision >= 0.91 and recall >= 0.92 and slot >= 0.80
+
+
+def derive(forest, rows, monkeypatch, tmp_path, min_edges=1):
+    monkeypatch.setattr(build_dictionary, "MIN_EDGES", min_edges)
+    (tmp_path / "edges.tsv").write_bytes(("\ufeff" + "\r\n\r\n".join(rows).replace(" ", "\t")).encode())
+    build_dictionary.main(["--forest=v3", "--morphynet=edges.tsv", "--out=v3.json"])
+    parent = build_dictionary.load("v3.json")["parent"]
+    assert parent.items() >= forest["parent"].items()
+    return {word: link for word, link in parent.items() if word not in forest["parent"]}
+
+
+def test_derivations_are_filtered_by_evidence(forest, monkeypatch, tmp_path):
+    kept = ["happy happiness J N ness suffix", "kind kindness J N ness suffix"]
+    too_common, wrong_class = "busy business J N ness suffix", "into witness J N ness suffix"
+    others = ["Guin Guinness J N ness suffix", "walk walked V V ed suffix", "happy unhappy J J un prefix"]
+    found = derive(forest, [*kept, too_common, wrong_class, *others], monkeypatch, tmp_path, min_edges=2)
+    assert found == {"happiness": ["suf.ness", "happy"], "kindness": ["suf.ness", "kind"]}
+
+
+def test_derivations_make_no_cycle_and_no_chain_past_four(forest, monkeypatch, tmp_path):
+    nouns = ["time", "house", "river", "bottle", "pencil", "walnut"]
+    rows = [f"{a} {b} N N x suffix" for a, b in itertools.pairwise(nouns)]
+    rows += ["cat dog N N x suffix", "dog cat N N x suffix"]
+    found = derive(forest, rows, monkeypatch, tmp_path)
+    depths = [len(build_dictionary.ancestors(word + "s", forest["parent"] | found)) for word in nouns]
+    assert depths == [1, 2, 3, 4, 1, 2] and len(found.keys() & {"cat", "dog"}) == 1
+
+
+@pytest.mark.parametrize(("rows", "cause"), [([], "empty"), (["walk walked V;PST walk|ed"], "line 1: expected")])
+def test_a_file_that_is_not_morphynets_derivations_is_refused(forest, monkeypatch, tmp_path, rows, cause):
+    with pytest.raises(cli.InputError, match=cause):
+        derive(forest, rows, monkeypatch, tmp_path)
+    assert not (tmp_path / "v3.json").exists()
+
+
+def test_v3_is_downloaded_and_built_when_first_needed(monkeypatch, tmp_path):
+    monkeypatch.setattr(build_dictionary, "FOREST", tmp_path / "forest_v6.json")
+    monkeypatch.setattr(build_dictionary, "MORPHYNET", (tmp_path / "edges.tsv").as_uri())
+    monkeypatch.setattr(build_dictionary, "MIN_EDGES", 1)
+    with pytest.raises(cli.InputError, match="--morphynet=PATH"):
+        build_dictionary.find("v3")
+    (tmp_path / "edges.tsv").write_text("happy\tunhappy\tJ\tJ\tun\tprefix\n")
+    assert build_dictionary.find("v3")["parent"]["unhappy"] == ["pre.un", "happy"]
+    assert (tmp_path / "forest_v3.json").exists()

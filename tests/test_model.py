@@ -16,27 +16,36 @@ from model import GPT, MODES, AffineEmbedding, GPTConfig, HeadLoss, find_links, 
 PAST = {word + "ed": ["verb.past", word] for word in ("walk", "talk", "jump", "paint")}
 CHAIN = {"painting": ["verb.ger", "paint"], "paintings": ["noun.plural", "painting"]}
 FOREST = {"parent": PAST | CHAIN}
+AGENTS = {"walker": ["suf.er", "walk"], "talker": ["suf.er", "talk"], "walkers": ["noun.plural", "walker"]}
+DERIVED = {"parent": PAST | CHAIN | AGENTS}
 TOKENS = [" walk", " walked", " talk", " talked", " jumped", " Walked", " paintings", " paint", " painted", ".", "\n"]
 CONFIG = GPTConfig(n_layer=2, n_head=2, n_embd=16, block_size=8)
 
 
-def trained(tokens=TOKENS, forest=FOREST, mode="affine"):
+def trained(tokens=TOKENS, forest=FOREST, mode="affine", derivation=""):
     """An embedding whose operators have left zero."""
     torch.manual_seed(0)
-    embedding = AffineEmbedding.from_vocab(tokens, forest, 16, rank=4, mode=mode)
+    embedding = AffineEmbedding.from_vocab(tokens, forest, 16, rank=4, mode=mode, derivation=derivation)
     for parameter in embedding.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return embedding
 
 
-def table_by_the_formula(e):
+def table_by_the_formula(e, mode, derivation=""):
+    def mode_of(slot):
+        return derivation if slot.startswith("suf.") else mode
+
     roots = [word for word in range(len(e.E) + len(e.links)) if word not in e.links]
 
     def vector(word):
         if word not in e.links:
             return e.E[roots.index(word)]
-        slot, x = e.slots.index(e.links[word][0]), vector(e.links[word][1])
-        return x + (0 if e.d is None else e.d[slot]) + (0 if e.U is None else e.U[slot] @ (e.V[slot].T @ x))
+        name, x = e.links[word][0], vector(e.links[word][1])
+        if (own := mode_of(name)) != "translate":
+            U, V = (p[[s for s in e.slots if mode_of(s) != "translate"].index(name)] for p in (e.U, e.V))
+            half, eye = (U @ V.T - V @ U.T) / 2, torch.eye(len(x))
+            x = torch.linalg.solve(eye - half, (eye + half) @ x) if own == "rotate" else x + U @ (V.T @ x)
+        return x if own == "linear" else x + e.d[[s for s in e.slots if mode_of(s) != "linear"].index(name)]
 
     return torch.stack([vector(word) for word in range(e.num_embeddings)])
 
@@ -60,7 +69,29 @@ def test_the_table_and_its_gradients_are_the_formulas(mode, forest):
     tokens = TOKENS + [" " + word for word in list(forest["parent"])[::150]]  # some slots fill several blocks
     e = trained(tokens, {"parent": forest["parent"] | CHAIN}, mode).double()
     assert len(e.levels) == 2 and len(e.slot) > len(e.slots) + 1
-    assert_same_with_gradients(e.table(), table_by_the_formula(e), e.parameters())
+    assert_same_with_gradients(e.table(), table_by_the_formula(e, mode), e.parameters())
+
+
+@pytest.mark.parametrize("derivation", MODES)
+@pytest.mark.parametrize("mode", ["translate", "linear", "affine"])
+def test_derivations_compose_with_inflection_along_chains_and_fold(mode, derivation):
+    e = trained([*TOKENS, " walkers", " talker"], DERIVED, mode, derivation).double()
+    assert_same_with_gradients(e.table(), table_by_the_formula(e, mode, derivation), e.parameters())
+    assert torch.equal(e.fold().weight, e.table())
+
+
+def test_a_rotation_keeps_lengths_and_starts_as_the_identity():
+    U, V = torch.randn(2, 3, 16, 4)
+    left, right = model_file.orthogonal(U, V)
+    Q = torch.eye(16) + left @ right.mT
+    assert_close(Q @ Q.mT, torch.eye(16).expand(3, -1, -1), atol=1e-4, rtol=0)
+    left, right = model_file.orthogonal(0 * U, V)
+    assert (Q - torch.eye(16)).abs().max() > 0.5 and not (left @ right.mT).any()
+
+
+def test_a_table_with_rotations_compiles_with_no_graph_break():
+    e = trained([*TOKENS, " walkers", " talker"], DERIVED, derivation="rotate")
+    assert_close(torch.compile(e.table, fullgraph=True, backend="aot_eager")(), e.table())
 
 
 def test_walked_has_no_parameter_of_its_own():

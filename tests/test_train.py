@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from conftest import ROOT, SMALL, script, write_lines
 from torch.testing import assert_close
 
+import arms
 import cli
 import hardware
 import step
@@ -26,7 +27,7 @@ def tokens(prose):
 
 
 def test_arms_differ_in_nothing_but_the_table(tokens, forest):
-    models = {arm: train.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest) for arm in WORD_ARMS}
+    models = {arm: arms.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest) for arm in WORD_ARMS}
     free = models.pop("free")
     trunk = {name: value for name, value in free.state_dict().items() if not name.startswith("embedding")}
     for model in models.values():
@@ -37,7 +38,7 @@ def test_arms_differ_in_nothing_but_the_table(tokens, forest):
 
 
 def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
-    a, b = (train.build_model(train.configure([*SMALL, "--arm=shufroot", f"--seed={s}"]), tokens, forest) for s in "01")
+    a, b = (arms.build_model(train.configure([*SMALL, "--arm=shufroot", f"--seed={s}"]), tokens, forest) for s in "01")
     assert a.embedding.links != b.embedding.links
 
 
@@ -53,7 +54,7 @@ def test_arms_of_a_stream_get_the_same_batches_and_end_apart(flags, monkeypatch)
 @pytest.mark.parametrize("micro_batch", [5, 16])
 def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, tokens, forest, monkeypatch):
     cfg = train.configure([*SMALL, f"--arm={arm}", f"--micro_batch={micro_batch}", "--grad_clip=0.1"])
-    ours = train.build_model(cfg, tokens, forest).double()
+    ours = arms.build_model(cfg, tokens, forest).double()
     plain, built, table = copy.deepcopy(ours), [], AffineEmbedding.table
     monkeypatch.setattr(AffineEmbedding, "table", lambda self: built.append(self) or table(self))
     train_step = step.make_step(ours, torch.optim.SGD(ours.parameters(), lr=1), cfg, CPU)  # Adam would hide a scale
@@ -71,7 +72,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
 
 def test_the_optimiser_covers_every_parameter_once(tokens, forest):
     cfg = train.configure(SMALL)
-    model = train.build_model(cfg, tokens, forest)
+    model = arms.build_model(cfg, tokens, forest)
     table, rest = step.make_optimizer(model, cfg).param_groups
     assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
     assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
