@@ -74,7 +74,7 @@ resume = False  # go on from the folder's checkpoint, with its config
 
 PRESETS: dict[str, dict[str, Any]] = {
     "study": {},
-    "cpu": dict(n_layer=2, n_head=4, n_embd=128, block_size=256, batch_size=8, passes=1.0, lr=1.5e-3, table_lr=0.03),
+    "cpu": dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03),
     "tiny": dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
     | dict(lr=5e-3, table_lr=0.02, warmup=10, eval_every=50),
 }
