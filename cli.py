@@ -51,6 +51,17 @@ def configure(script: Mapping[str, Any], argv: Sequence[str] | None, folder: boo
     return Config(**defaults | given)
 
 
+def split_flags(argv: Sequence[str] | None, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The flags of these names with their values, and the others, for a script that passes some on."""
+    own: list[str] = []
+    rest = current = list[str]()
+    for word in sys.argv[1:] if argv is None else argv:
+        if word.startswith("-"):
+            current = own if word.partition("=")[0] in names else rest
+        current.append(word)
+    return own, rest
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

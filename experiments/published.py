@@ -1,0 +1,169 @@
+"""Words against BPE under the original study's accounting, and then with its departures removed one at a time.
+
+    python experiments/published.py --paras=10000 --preset=cpu
+
+Any other flag goes to train.py. All but the last two steps are LOSSY: their tokens do not decode to the text, so
+their figures are no code lengths, and compare with nothing outside this table.
+"""
+
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import paired
+import torch
+from tqdm import trange
+
+import arms
+import cli
+import corpus
+import evaluate
+import hardware
+import step
+import tokenize_words
+import train
+from model import GPT
+
+seeds = 3  # run the seeds below this
+out = ""  # the folder for each model's scores, which a later run skips; by default real/audit
+
+PIECES = re.compile(r"[a-zA-Z']+|[^\sa-zA-Z']").findall
+COUNTED, CUT = 20000, 512  # paragraphs over which the study counts GPT-2's tokens; tokens of a paragraph that it scores
+STEPS = [  # (what changes, the words' stream, the BPE's, the score)
+    ("as published (lossy)", "folded-words", "split-bpe", "published"),
+    ("every token is scored (lossy)", "folded-words", "split-bpe", "all_tokens"),
+    ("the denominator is the text (lossy)", "folded-words", "split-bpe", "exact"),
+    ("words pay for case (lossy)", "cased-words", "split-bpe", "exact"),
+    ("words pay for spacing: `free` (the BPE is still lossy)", "word", "split-bpe", "exact"),
+    ("the BPE loses its handicap: `bpe`", "word", "bpe", "exact"),
+    ("the BPE is trained on the corpus: `bpe-trained`", "word", "bpe-trained", "exact"),
+]
+STREAMS = list(dict.fromkeys(stream for _, *streams, _ in STEPS for stream in streams))
+
+
+class Coder(NamedTuple):
+    encode: Callable[[str], list[int]]
+    separator: int  # the last id
+
+    def stream(self, paragraphs: Iterable[str]) -> np.ndarray:
+        return np.fromiter(chain.from_iterable([*self.encode(p), self.separator] for p in paragraphs), np.int64)
+
+
+def ranks(items: Iterable[Any], vocab: int) -> dict[Any, int]:
+    """The study keeps 15,744 entries for its 16k, so with the bytes and the separator it has one more than we do."""
+    return {item: 256 + i for i, (item, _) in enumerate(Counter(items).most_common(vocab - 256))}
+
+
+def study_words(text: Iterable[str], vocab: int, case: Callable[[str], str]) -> Coder:
+    """No piece has a space, so rare words run together."""
+    index = ranks((case(piece) for paragraph in text for piece in PIECES(paragraph)), vocab)
+
+    def encode(paragraph: str) -> list[int]:
+        return [i for w in map(case, PIECES(paragraph)) for i in ([index[w]] if w in index else list(w.encode()))]
+
+    return Coder(encode, 256 + len(index))
+
+
+def study_bpe(text: Iterable[str], vocab: int) -> Coder:
+    """Every piece gets a space, and one rare token sends its whole piece to bytes."""
+    gpt2 = tokenize_words.fit("bpe", [], tokenize_words.GPT2_VOCAB).encode
+    index = ranks(chain.from_iterable(map(gpt2, islice(text, COUNTED))), vocab)
+
+    def spell(piece: str) -> list[int]:
+        ids = gpt2(piece)
+        return [index[i] for i in ids] if index.keys() >= set(ids) else list(piece.encode())
+
+    return Coder(lambda paragraph: [i for piece in PIECES(paragraph) for i in spell(" " + piece)], 256 + len(index))
+
+
+def fit(stream: str, cfg: cli.Config, text: corpus.Text) -> Coder:
+    if stream == "split-bpe":
+        return study_bpe(text, cfg.vocab)
+    if stream.endswith("-words"):
+        return study_words(text, cfg.vocab, str.lower if stream == "folded-words" else str)
+    ours = tokenize_words.fit(stream, text, cfg.vocab)
+    return Coder(ours.encode, ours.separator)
+
+
+def learn(coder: Coder, tokens: np.ndarray, cfg: cli.Config, machine: hardware.Machine) -> GPT:
+    """What train.py does for a free table under the one-cycle schedule."""
+    cli.require(len(tokens) > cfg.block_size, "the training text is too short; add text or lower --block_size")
+    model = arms.build_model(cfg, [""] * (coder.separator + 1), {}).to(machine.device)
+    optimizer = step.make_optimizer(model, cfg)
+    train_step = step.make_step(model, optimizer, cfg, machine)
+    n_steps = cfg.steps or max(int(cfg.passes * len(tokens) / (cfg.batch_size * cfg.block_size)), 1)
+    for number in trange(n_steps, desc="training", leave=False):
+        step.set_rate(optimizer, *step.onecycle(number, n_steps, cfg))
+        train_step(step.get_batch(tokens, cfg, number, machine))
+    cli.require(all(torch.isfinite(p).all() for p in model.parameters()), train.diverged(n_steps))
+    return model
+
+
+def score(model: GPT, coder: Coder, text: corpus.Text, machine: hardware.Machine, published: bool) -> dict[str, float]:
+    bits = evaluate.total_bits(model, coder.stream(text), coder.separator, machine)
+    padded = sum(len(" ".join(PIECES(paragraph))) for paragraph in text)  # `2011` counts 7
+    scores = {"exact": bits / text.chars, "all_tokens": bits / padded}
+    if published:  # each paragraph alone and cut short, with its first token given
+        alone = (np.array(coder.encode(paragraph)[:CUT]) for paragraph in text)
+        scores["published"] = sum(evaluate.total_bits(model, ids[1:], ids[0], machine) for ids in alone) / padded
+    return scores
+
+
+def table(records: Sequence[dict[str, Any]]) -> list[str]:
+    """In Markdown, over the seeds that have every stream."""
+    scores = {(r["stream"], r["config"]["seed"]): r["scores"] for r in records}
+    whole = sorted({seed for _, seed in scores if all((stream, seed) in scores for stream in STREAMS)})
+    if not whole:
+        return []
+    lines = ["| accounting | words | BPE | words - BPE | change | seeds |", "|---|---|---|---|---|---|"]
+    before = None
+    for name, *streams, kind in STEPS:
+        words, bpe = (np.array([scores[stream, seed][kind] for seed in whole]) for stream in streams)
+        change = "" if before is None else paired.estimate(words - bpe - before)
+        before = words - bpe
+        gap = paired.estimate(before)
+        lines.append(f"| {name} | {words.mean():.4f} | {bpe.mean():.4f} | {gap} | {change} | {len(whole)} |")
+    return lines
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags, rest = cli.split_flags(argv, ["--seeds", "--out", "--help", "-h"])
+    own, records = cli.configure(globals(), flags), []
+    cfg = train.configure([*rest, "--arm=free"])
+    cli.require(own.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0")
+    splits, folder = corpus.load(cfg.data, cfg.paras), Path(own.out or Path(train.__file__).parent / "real" / "audit")
+    folder.mkdir(parents=True, exist_ok=True)
+    with hardware.start(cfg.device, cfg.dtype) as machine:
+        for cfg.seed in range(own.seeds):
+            for stream in STREAMS:
+                path = folder / f"{stream}{train.name_run(cfg, splits).removeprefix('free')}.json"
+                if not path.exists():
+                    coder, lossy = fit(stream, cfg, splits["train"]), stream not in tokenize_words.KINDS
+                    tokens = coder.stream(splits["train"])
+                    scores = score(
+                        learn(coder, tokens, cfg, machine), coder, splits["test"], machine, stream in STEPS[0]
+                    )
+                    record = {"format": 1, "stream": stream, "lossy": lossy, "scores": scores, "config": vars(cfg)}
+                    record |= {"train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
+                    record |= {
+                        "corpus_sha256": {k: t.sha256 for k, t in splits.items()},
+                        "hardware": machine.describe(),
+                    }
+                    with cli.atomic(path) as file:
+                        file.write(json.dumps(record, indent=1).encode() + b"\n")
+                records.append(record := json.loads(path.read_text(encoding="utf-8")))
+                label = "lossy " if record["lossy"] else ""
+                print(f"  seed {cfg.seed} {stream:<12} {label}bits/char {record['scores']['exact']:.4f}", flush=True)
+    print("", *table(records), sep="\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,261 @@
+"""Turn the results in real/ into the tables and plots of docs/RESULTS.md.
+
+    python experiments/report.py
+
+Runs are grouped by all but their arm and seed, and only runs of one group are paired. The page's own text, above its
+marker, is kept.
+"""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
+from pathlib import Path
+from statistics import fmean
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import paired
+import published
+from paired import Estimate, Result
+
+import checkpoint
+import cli
+import step
+import train
+from arms import ARMS
+
+results = ""  # the folder of results; by default real/
+out = ""  # the page to write, with its plots beside it; by default docs/RESULTS.md
+
+ROOT = Path(train.__file__).parent
+MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
+NOTHING = (
+    0.005  # bits/char: "adds nothing" holds if the interval rules out a gain of this, half the study's from sharing
+)
+LOWER, HIGHER, NO_LOWER = "lower", "higher", "no lower"
+CLAIMS = [  # (claim, first arm, second arm, what the study says of the first, the study's figure)
+    ("1. Words beat BPE", "free", "bpe", LOWER, "-0.119"),
+    ("1. Words beat BPE", "free", "bpe-trained", LOWER, "not run"),
+    ("2. Sharing helps", "affine", "free", LOWER, "-0.0108"),
+    ("3. The cause is morphology", "affine", "shufroot", LOWER, "-0.0071"),
+    ("4. Both terms are needed", "translate", "free", HIGHER, "+0.008 to +0.011"),
+    ("4. Both terms are needed", "linear", "free", HIGHER, "above 0"),
+    ("5. Derivation adds nothing", "deriv-aff", "affine", NO_LOWER, "-0.0014"),
+    ("5. Derivation adds nothing", "lex-v3", "lex-v6", NO_LOWER, "about 0"),
+    ("8. BERT's geometry is no help", "proto-frozen", "free", HIGHER, "+0.8"),
+    ("8. BERT's geometry is no help", "proto", "proto-shuf", NO_LOWER, "about 0"),
+]
+LEX = "lex-v6", "bpe-trained"
+GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), LEX]  # plotted against corpus size
+
+Groups = dict[str, list[Result]]  # a setting's label -> its runs
+Row = list[str]  # claim, measure, the study's figure, ours, seeds, setting, verdict
+
+
+def label(run: Result) -> str:
+    """The corpus, the preset, and whatever departs from the preset."""
+    config, hardware = run["config"], run["hardware"]
+    usual = vars(train.configure([f"--preset={config['preset']}"]))
+    flags = [f"--{key}={value}" for key, value in paired.setting(run).items() if usual.get(key, value) != value]
+    flags = [flag for flag in flags if not flag.startswith(("--device=", "--dtype="))]
+    about = f"{Path(config['data']).name} {run['paragraphs']:,}, {' '.join([config['preset'], *flags])}"
+    return f"{about} ({hardware['device'].upper()} {hardware['dtype']})"
+
+
+def group(runs: Iterable[Result]) -> Groups:
+    groups = defaultdict(list)
+    for run in sorted(runs, key=lambda run: (run["config"]["preset"], run["paragraphs"], label(run))):
+        groups[label(run)].append(run)
+    return dict(groups)
+
+
+def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
+    found = paired.differences(runs, first, second)
+    return paired.estimate(found.values()) if found else None
+
+
+def verdict(found: Estimate, says: str) -> str:
+    low, high = found.bounds
+    holds, fails = {LOWER: (high < 0, low > 0), HIGHER: (low > 0, high < 0), NO_LOWER: (low > -NOTHING, high < 0)}[says]
+    return word(holds, fails)
+
+
+def word(holds: bool, fails: bool) -> str:
+    return "holds" if holds else "does not hold" if fails else "not resolved at this size"
+
+
+def apart_in(groups: Groups, *keys: str) -> Iterator[tuple[str, list[Result], list[Result]]]:
+    """Ordered pairs of settings that differ in some of these keys, and in nothing else."""
+    for (name, a), (other, b) in permutations(groups.items(), 2):
+        if set() < paired.differing(a[0], b[0]) <= set(keys):
+            yield f"{name} against {other}", a, b
+
+
+def compute_rows(groups: Groups) -> Iterator[Row]:
+    """Claim 6, a seed at a time: the gain at the small trunk, on the baseline's slope from there to the large one."""
+    for name, small, large in apart_in(groups, "n_layer", "n_head", "n_embd"):
+        lex, base, big = paired.by_seed(small, LEX[0]), paired.by_seed(small, LEX[1]), paired.by_seed(large, LEX[1])
+        found = []
+        for seed, gap in paired.differences(small, *LEX).items():
+            if seed in big and big[seed]["parameters"]["trunk"] > base[seed]["parameters"]["trunk"]:
+                a, b = base[seed], big[seed]
+                slope = paired.per_doubling(
+                    *(r["bits_per_char"] for r in (a, b)), *(r["parameters"]["trunk"] for r in (a, b))
+                )
+                trunk = checkpoint.trunk_of(a["config"])
+                head = 1 - step.flops_per_token(trunk, 0) / step.flops_per_token(trunk, a["vocab_size"])
+                ratio = lex[seed]["train_tokens"] / a["train_tokens"]
+                found.append((slope, *(paired.worth(-gap, slope, ratio, head) if slope > 0.001 else (math.nan,) * 2)))
+        if found:
+            slopes, parameters, compute = zip(*found, strict=True)
+            claim, n = "6. Operator tokens are worth 2.0x compute", str(len(found))
+            yield [claim, "bits/char per doubling", "0.0540", str(paired.estimate(slopes)), n, name, ""]
+            if not any(map(math.isnan, parameters)):  # a flat baseline gives a gain no worth
+                low, high = (worth := paired.estimate(compute)).bounds
+                yield [claim, "x parameters", "2.04", str(paired.estimate(parameters)).lstrip("+"), n, name, ""]
+                yield [
+                    claim,
+                    "x compute, head included",
+                    "2.00",
+                    str(worth).lstrip("+"),
+                    n,
+                    name,
+                    word(low > 1 and high >= 2, high < 2),
+                ]
+
+
+def trend_rows(groups: Groups) -> Iterator[Row]:
+    """Claim 7: the gap is lower under one-cycle than under the constant schedule, and lower on less text."""
+    for key, measure, figure in (
+        ("schedule", "one-cycle less constant", "-0.056"),
+        ("train text", "small corpus less large", "-0.057"),
+    ):
+        for name, a, b in apart_in(groups, key):
+            if a[0]["paragraphs"] < b[0]["paragraphs"] or (key == "schedule" and a[0]["config"][key] == "onecycle"):
+                first, second = paired.differences(a, *LEX), paired.differences(b, *LEX)
+                if gaps := [first[seed] - second[seed] for seed in first if seed in second]:
+                    found, what = paired.estimate(gaps), f"`{LEX[0]}` - `{LEX[1]}`, {measure}"
+                    yield [
+                        "7. The gain depends on schedule and corpus",
+                        what,
+                        figure,
+                        str(found),
+                        str(found.n),
+                        name,
+                        verdict(found, LOWER),
+                    ]
+
+
+def claim_rows(groups: Groups) -> list[Row]:
+    rows = []
+    for claim, first, second, says, figure in CLAIMS:
+        start = [claim, f"`{first}` - `{second}`", figure]
+        found = {name: gap for name, runs in groups.items() if (gap := contrast(runs, first, second))}
+        rows += [[*start, str(gap), str(gap.n), name, verdict(gap, says)] for name, gap in found.items()]
+        rows += [] if found else [[*start, "", "0", "", "not run"]]
+    rows += [*compute_rows(groups)] or [
+        ["6. Operator tokens are worth 2.0x compute", "x compute", "2.00", "", "0", "", "not run"]
+    ]
+    rows += [*trend_rows(groups)] or [
+        ["7. The gain depends on schedule and corpus", "change in the gain", "-0.056", "", "0", "", "not run"]
+    ]
+    return sorted(rows, key=lambda row: row[0])
+
+
+def markdown(header: str, rows: Iterable[Sequence[str]]) -> list[str]:
+    names = header.split(", ")
+    return ["", *(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])]
+
+
+def setting_tables(name: str, runs: list[Result]) -> list[str]:
+    rows = []
+    for arm in ARMS:
+        if own := list(paired.by_seed(runs, arm).values()):
+            mean = {key: fmean(run[key] for run in own) for key in ("bits_per_char", "train_tokens", "steps", "flops")}
+            sizes = f"{own[0]['parameters']['table']:,}", f"{mean['train_tokens']:,.0f}", f"{mean['steps']:,.0f}"
+            rows.append(
+                [f"`{arm}`", f"{mean['bits_per_char']:.4f}", str(len(own)), *sizes, f"{mean['flops'] / 1e12:.1f}"]
+            )
+    lines = ["", f"## {name}", *markdown("arm, bits/char, seeds, table parameters, tokens, steps, TFLOPs", rows)]
+    notes = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
+    gaps = [
+        [f"`{a}` - `{b}`{notes.get((a, b), '')}", str(gap), str(gap.n)]
+        for a, b in paired.CONTRASTS
+        if (gap := contrast(runs, a, b))
+    ]
+    return lines + (markdown("difference, bits/char, seeds", gaps) if gaps else [])
+
+
+def plot(groups: Groups, folder: Path) -> list[str]:
+    """Draw what has two seeds or more, and return the lines that show it."""
+    from matplotlib.figure import Figure
+
+    found = {
+        (name, pair): gap
+        for name, runs in groups.items()
+        for pair in paired.CONTRASTS
+        if (gap := contrast(runs, *pair)) and gap.n > 1
+    }
+    if not found:
+        return []
+    pairs, names = (
+        [p for p in paired.CONTRASTS if any(p == q for _, q in found)],
+        list(dict.fromkeys(n for n, _ in found)),
+    )
+    axes = Figure((8, 1.4 + 0.25 * len(found)), layout="constrained").subplots()
+    for i, name in enumerate(names):
+        points = [
+            (gap.mean, pairs.index(p) + 0.6 * i / len(names), gap.margin) for (n, p), gap in found.items() if n == name
+        ]
+        x, y, margins = zip(*points, strict=True)
+        axes.errorbar(x, y, xerr=margins, fmt="o", capsize=3, label=name)
+    axes.axvline(0, color="grey", linewidth=1)
+    axes.set_yticks(range(len(pairs)), [f"{a} - {b}" for a, b in pairs])
+    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm", ylim=(len(pairs) - 0.3, -0.7))
+    drawn = {"differences.png": axes}
+
+    curves = defaultdict(list)  # the same contrast and setting, over corpus sizes
+    for (name, pair), gap in found.items():
+        if pair in GAINS:
+            curves[f"{pair[0]} - {pair[1]}, {name.partition(', ')[2]}"].append(
+                (groups[name][0]["paragraphs"], gap.mean, gap.margin)
+            )
+    if any(len(points) > 1 for points in curves.values()):
+        axes = drawn["gain.png"] = Figure((8, 5), layout="constrained").subplots()
+        for name, points in curves.items():
+            x, y, margins = zip(*points, strict=True)
+            axes.errorbar(x, y, margins, marker="o", capsize=3, label=name)
+        axes.axhline(0, color="grey", linewidth=1)
+        axes.set(xscale="log", xlabel="training paragraphs", ylabel="bits/char, with 95% intervals")
+    for name, axes in drawn.items():
+        figure = axes.get_figure(root=True)
+        assert figure
+        figure.legend(loc="outside upper center", frameon=False)
+        figure.savefig(folder / name, dpi=110)
+    return [line for name in drawn for line in ("", f"![Differences between arms, paired by seed]({name})")]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = cli.configure(globals(), argv)
+    folder, page = Path(cfg.results or ROOT / "real"), Path(cfg.out or ROOT / "docs" / "RESULTS.md")
+    groups = group(map(paired.load, [*folder.glob("*.json"), *folder.glob("*/result.json")]))
+    cli.require(groups, f"{folder} has no results; experiments/sweep.py writes them")
+    own, marker, _ = page.read_text(encoding="utf-8").partition(MARKER) if page.exists() else ("", MARKER, "")
+    cli.require(marker, f"{page} lacks the line {MARKER}, so it is left alone")
+    claims = markdown("claim, measure, the study, ours, seeds, setting, verdict", claim_rows(groups))
+    tables = [line for name, runs in groups.items() for line in setting_tables(name, runs)]
+    for name, records in group(json.loads(p.read_text(encoding="utf-8")) for p in folder.glob("audit/*.json")).items():
+        if audit := published.table(records):
+            tables += ["", f"## The audit: {name}", "", *audit]
+    page.parent.mkdir(parents=True, exist_ok=True)
+    lines = [own + MARKER, "", "## The claims", *claims, *plot(groups, page.parent), *tables]
+    with cli.atomic(page) as file:
+        file.write("".join(line + "\n" for line in lines).encode())
+    print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")
+
+
+if __name__ == "__main__":
+    cli.run(main)
