@@ -30,6 +30,7 @@ STD = 0.02  # of every random initial weight, so that positions start no louder 
 MODES = {"translate": "d", "linear": "UV", "affine": "dUV", "rotate": "dUV"}  # the parameters that each slot gets
 DERIVED = ("suf.", "pre.")  # how the name of a derivation's slot begins; any other slot is inflection
 BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
+BAND = 128  # queries that attend at once on a CPU
 
 Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
 
@@ -231,6 +232,20 @@ class GPTConfig:
     block_size: int = 512
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention over [B, heads, T, d / heads].
+
+    torch's CPU kernel computes much of the future before it masks it, so there a band of queries gets no later keys.
+    """
+    length = q.shape[2]
+    if not q.is_cpu or length <= BAND:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    mask = q.new_full((length, length), -math.inf).triu(1)
+    bands = zip(q.split(BAND, 2), mask.split(BAND), range(BAND, length + BAND, BAND), strict=True)
+    parts = [F.scaled_dot_product_attention(x, k[:, :, :end], v[:, :, :end], m[:, :end]) for x, m, end in bands]
+    return torch.cat(parts, 2)
+
+
 class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -245,7 +260,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1))  # [B, T, 3, heads, d / heads]
         q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))
-        x = x + self.attn_out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.attn_out(attend(q, k, v).transpose(1, 2).flatten(2))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
 
 

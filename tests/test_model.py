@@ -165,6 +165,18 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(vocab_size, scale
     assert_same_with_gradients(ours, plain, [h, table], rtol=tolerance, atol=tolerance / 10)
 
 
+@pytest.mark.parametrize("length", [model_file.BAND, model_file.BAND + 1, 300, 512])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (torch.bfloat16, 5e-2)])
+def test_attention_in_bands_and_its_gradients_are_the_plain_ones(length, dtype, tolerance):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2, length, 8, requires_grad=True) for _ in range(3))
+    future = torch.ones(length, length, dtype=torch.bool).triu(1)
+    plain = (q @ k.mT / math.sqrt(8)).masked_fill(future, -math.inf).softmax(-1) @ v
+    attend = torch.compile(model_file.attend, fullgraph=True, backend="aot_eager", dynamic=False)
+    ours = attend(q.to(dtype), k.to(dtype), v.to(dtype)).float()
+    assert_same_with_gradients(ours, plain, [q, k, v], rtol=tolerance, atol=tolerance)
+
+
 def test_a_folded_model_gives_the_same_logits_and_has_no_operator_left():
     model, ids = GPT(CONFIG, trained()), torch.randint(len(TOKENS), (2, 8))
     folded = model.fold()
