@@ -87,6 +87,7 @@ def test_the_checkpoint_is_not_chosen_on_the_text_that_is_reported(flags, data, 
     result = train.main([*flags, "--data=text", "--schedule=constant", "--steps=99", "--eval_every=5", "--patience=2"])
     best_step, _ = min(result["history"], key=lambda entry: entry[1])
     assert result["best_step"] == best_step == result["steps"] - 10
+    assert result["valid"]["chars"] == result["valid"]["tokens"] == 41  # the score that chose is of valid.txt
     last = f"  seed 0 affine     best bits/char {result['bits_per_char']:.4f} @ step {best_step}\n"
     assert capsys.readouterr().out.endswith(last)
     stopped_there = train.main([*flags, "--schedule=constant", f"--steps={best_step}"])
