@@ -293,7 +293,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         built = build()
     path = Path(cfg.out or FOREST.with_stem(f"forest_{cfg.forest}"))
     save(built, path)
-    print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms")
+    slots = {slot for slot, _ in built["parent"].values()}
+    print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms, {len(slots)} slots")
 
 
 if __name__ == "__main__":
