@@ -55,7 +55,7 @@ def load_prior(cfg: Config, tokens: Sequence[str], text_sha256: str) -> torch.Te
         script = Path(__file__).resolve().parent / "experiments" / "bert_prior.py"
         flags = [f"--{key}={vars(cfg)[key]}" for key in ("data", "paras", "vocab", "cache", "device") if vars(cfg)[key]]
         made = subprocess.run([sys.executable, script, *flags], stdout=subprocess.DEVNULL, check=False)
-        require(made.returncode == 0, f"--arm={cfg.arm} needs BERT's vectors, and {script.name} did not make them")
+        require(made.returncode == 0, f"{script.name} did not make the BERT vectors that this needs")
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
             return torch.from_numpy(arrays["vectors"])
@@ -86,7 +86,7 @@ def build_model(cfg: Config, tokens: Sequence[str], forest: dict[str, Any], prio
     if arm.mode:
         shuffle_seed = cfg.seed if arm.shuffled else None
         embedding = AffineEmbedding.from_vocab(
-            tokens, forest, cfg.n_embd, cfg.rank, arm.mode, shuffle_seed, arm.derivation
+            tokens, forest, cfg.n_embd, cfg.rank, arm.mode, shuffle_seed, arm.derivation, verbose=False
         )
     else:
         embedding = free_embedding(len(tokens), cfg.n_embd).requires_grad_(not arm.frozen)

@@ -17,6 +17,7 @@ This file needs only torch. To use it on its own:
 import copy
 import math
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from torch import Tensor, nn
 STD = 0.02  # of every random initial weight, so that positions start no louder than words
 MODES = {"translate": "d", "linear": "UV", "affine": "dUV", "rotate": "dUV"}  # the parameters that each slot gets
 DERIVED = ("suf.", "pre.")  # how the name of a derivation's slot begins; any other slot is inflection
+SPACES = (" ", "Ġ", "▁")  # a leading space as tiktoken, byte-level BPE and SentencePiece write it
 BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
 BAND = 128  # queries that attend at once on a CPU
 
@@ -42,7 +44,7 @@ def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
 
 def shape_of(token: str) -> tuple[str, str]:
     """A token's leading space, and the method of `str` that gives it its case ("" if none does)."""
-    word = token.removeprefix(" ")
+    word = token[1:] if token.startswith(SPACES) else token
     case = next((case for case in ("lower", "capitalize", "upper") if getattr(word, case)() == word), "")
     return token.removesuffix(word), case
 
@@ -53,7 +55,7 @@ def find_links(tokens: Sequence[str], forest: Mapping[str, Any]) -> tuple[list[s
     index = {word: i for i, word in reversed(list(enumerate(words)))}
     for i, word in enumerate(words):  # grows as it goes, so that a chain is followed to its root
         space, case = shape_of(word)
-        link = forest["parent"].get(word.removeprefix(" ").lower())
+        link = forest["parent"].get(word.removeprefix(space).lower())
         if link is None or not case:
             continue
         slot, parent = link[0], space + getattr(link[1], case)()
@@ -113,15 +115,20 @@ class AffineEmbedding(nn.Module):
         mode: str = "affine",
         shuffle_seed: int | None = None,
         derivation: str = "",
+        verbose: bool = True,
     ) -> "AffineEmbedding":
         """Tie the inflected forms among `tokens` to their roots, or to wrong roots if `shuffle_seed` is given.
 
+        A token that is no word of the forest, such as a special token or a part of a character, keeps its own row.
         `derivation` gives the forest's derivations a mode of their own, and confines the shuffle to them.
         """
         words, links = find_links(tokens, forest)
         if shuffle_seed is not None:
             links = links | shuffle_roots(words, links, shuffle_seed, DERIVED if derivation else "")
-        return cls(len(tokens), len(words), links, dim, rank, mode, derivation)
+        embedding = cls(len(tokens), len(words), links, dim, rank, mode, derivation)
+        if verbose:
+            print(f"tied {embedding.n_inflected:,} of {len(tokens):,} tokens to their roots", file=sys.stderr)
+        return embedding
 
     def __init__(
         self, vocab_size: int, n_words: int, links: Links, dim: int, rank: int, mode: str, derivation: str = ""
@@ -185,6 +192,17 @@ class AffineEmbedding(nn.Module):
     def fold(self) -> nn.Embedding:
         """A plain embedding with today's values and no operator left in it."""
         return nn.Embedding.from_pretrained(self.table().detach(), freeze=False)
+
+
+class TiedHead(nn.Module):
+    """The output layer of someone else's model, in place of an nn.Linear that shares the embedding's weight."""
+
+    def __init__(self, embedding: AffineEmbedding) -> None:
+        super().__init__()
+        self.embedding = embedding
+
+    def forward(self, h: Tensor) -> Tensor:
+        return F.linear(h, self.embedding.table())  # [..., V]
 
 
 class HeadLoss(torch.autograd.Function):
