@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import cli
 import corpus
 
-forest = "v6"  # v6 is inflection; v3 adds derivation to the v6 beside this script
+forest = "v6"  # v6 is inflection; v3 adds derivation to the bundled v6
 morphynet = ""  # v3: the path of eng.derivational.v1.tsv, which may be .gz or .xz; by default it is downloaded
-out = ""  # the file to write; by default dictionary/forest_v6.json or forest_v3.json beside this script
+out = ""  # the file to write; by default dictionary/forest_v6.json or forest_v3.json
 
 FORMAT = 1
 FOREST = Path(__file__).resolve().parent / "dictionary" / "forest_v6.json"
@@ -274,9 +274,15 @@ def save(forest: dict[str, Any], path: Path) -> None:
         file.write(json.dumps(forest).replace("], ", "],\n").encode() + b"\n")
 
 
+def destination(name: str) -> Path:
+    """Where a forest is built: in the clone, or under the working folder if these scripts are an installed package."""
+    installed = Path(__file__).with_name("__init__.py").exists()
+    return (Path("dictionary") if installed else FOREST.parent) / f"forest_{name}.json"
+
+
 def find(name: str, path: str = "") -> dict[str, Any]:
     """The forest at `path`, or else ours of that name. v3 is built when it is first needed."""
-    own = FOREST.with_stem(f"forest_{name}")
+    own = FOREST if name == "v6" else destination(name)
     if not path and name == "v3" and not own.exists():
         cli.hint(f"building {own}")
         save(add_derivation(load(), download_morphynet()), own)
@@ -291,7 +297,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         cli.require(not cfg.morphynet, "--morphynet needs --forest=v3")
         built = build()
-    path = Path(cfg.out or FOREST.with_stem(f"forest_{cfg.forest}"))
+    path = Path(cfg.out or destination(cfg.forest))
     save(built, path)
     slots = {slot for slot, _ in built["parent"].values()}
     print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms, {len(slots)} slots")

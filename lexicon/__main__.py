@@ -1,0 +1,32 @@
+"""`lexicon train --arm=affine` is `python train.py --arm=affine`, and likewise for the other scripts."""
+
+import sys
+from importlib import import_module
+
+from . import SCRIPTS
+
+COMMANDS = {
+    "train": "train",
+    "evaluate": "evaluate",
+    "sample": "sample",
+    "export": "export",
+    "tokenize": "tokenize_words",
+    "dictionary": "build_dictionary",
+}
+USAGE = f"usage: lexicon {'|'.join(COMMANDS)} [--flag=value ...]; --help after a command lists its flags"
+
+
+def main() -> None:
+    command, *flags = sys.argv[1:] or [""]
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return
+    if command not in COMMANDS:
+        sys.exit(f"error: unknown command {command!r}; {USAGE}" if command else USAGE)
+    sys.path.insert(0, str(SCRIPTS))  # the scripts import each other by their bare names, in this process alone
+    sys.argv = [f"lexicon {command}", *flags]
+    import_module("cli").run(import_module(COMMANDS[command]).main)
+
+
+if __name__ == "__main__":
+    main()
