@@ -7,10 +7,12 @@ It needs pip install '.[harness]'. The text goes to the harness as one document,
 
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +20,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
+import pyarrow.parquet
 import torch
 import torch.nn.functional as F
 
@@ -33,15 +36,17 @@ split = ""  # as in evaluate.py
 
 
 def ask_harness(run: str, text: str, scratch: Path) -> float:
-    export.main([run, f"--out={scratch / 'model'}"])
-    (scratch / "text.jsonl").write_text(json.dumps({"text": text}), encoding="utf-8")
-    task = {"task": "text", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}
+    with redirect_stdout(sys.stderr):
+        export.main([run, f"--out={scratch / 'model'}"])
+    pyarrow.parquet.write_table(pyarrow.table({"text": [text]}), scratch / "text.parquet")
+    task = {"task": "text", "dataset_path": "parquet", "test_split": "test", "output_type": "loglikelihood_rolling"}
     task |= {"doc_to_text": "", "doc_to_target": "text"}
-    rest = {"dataset_kwargs": {"data_files": {"test": "text.jsonl"}}, "metric_list": [{"metric": "bits_per_byte"}]}
+    rest = {"dataset_kwargs": {"data_files": {"test": "text.parquet"}}, "metric_list": [{"metric": "bits_per_byte"}]}
     (scratch / "text.yaml").write_text(json.dumps(task | rest), encoding="utf-8")
     flags = "--model=hf --model_args=pretrained=model --tasks=text --include_path=. --device=cpu --batch_size=32"
     command = [sys.executable, "-m", "lm_eval", *flags.split(), "--output_path=scores"]
-    done = subprocess.run(command, cwd=scratch, stdout=sys.stderr)  # apart, since it has an `evaluate` of its own
+    local = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(scratch / "cache")}
+    done = subprocess.run(command, cwd=scratch, env=local, stdout=sys.stderr)  # apart: it has an `evaluate` of its own
     cli.require(done.returncode == 0, "lm-evaluation-harness failed, with the message above")
     (scores,) = scratch.glob("scores/*/results*.json")
     return json.loads(scores.read_text(encoding="utf-8"))["results"]["text"]["bits_per_byte,none"]
