@@ -218,13 +218,14 @@ class HeadLoss(torch.autograd.Function):
         if vocab_size % 8:  # tensor cores want a multiple of 8
             weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
         loss, grad_h, grad_table = h.new_zeros((), dtype=torch.float32), [], table.new_zeros(weight.shape)
-        for x, y in zip(h.to(dtype).split(chunk), targets[:, None].split(chunk), strict=True):
+        for x, y in zip(h.to(dtype).split(chunk), targets.split(chunk), strict=True):
             logits = x @ weight.T  # [chunk, V]
             logits[:, vocab_size:] = -math.inf  # the padding gets no probability
             p = logits.softmax(-1, dtype=dtype)  # sums in fp32, and rounds once
             log_sum = logits.amax(-1).float() - p.amax(-1).float().log()  # from the largest p, which cannot underflow
-            loss = loss + (log_sum - logits.gather(1, y)[:, 0]).sum()
-            grad = p.scatter_(1, y, p.gather(1, y) - 1)
+            right = torch.arange(len(y), device=y.device), y  # on a CPU, scatter would copy all of p to fp32 and back
+            loss = loss + (log_sum - logits[right]).sum()
+            grad = p.index_put_(right, p[right] - 1)
             grad_h.append(grad @ weight)
             if dtype == table.dtype:
                 grad_table.addmm_(grad.T, x)
@@ -253,8 +254,12 @@ class GPTConfig:
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention over [B, heads, T, d / heads].
 
-    torch's CPU kernel computes much of the future before it masks it, so there a band of queries gets no later keys.
+    torch's CPU kernel is slower in bf16 than in fp32. It also computes much of the future before it masks it, so there
+    a band of queries gets no later keys.
     """
+    if q.is_cpu and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float())
     length = q.shape[2]
     if not q.is_cpu or length <= BAND:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
