@@ -11,17 +11,18 @@ import torch
 
 import checkpoint
 from cli import Config, InputError, digest, require
-from model import GPT, STD, AffineEmbedding, free_embedding
+from model import GPT, STD, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, free_embedding
 
 
 class Arm(NamedTuple):
     tokenizer: str
     forest: str = ""  # the dictionary that its tokens or its table need
-    mode: str = ""  # of AffineEmbedding; none is a free table
+    mode: str = ""  # of AffineEmbedding, or "factored" for FactoredEmbedding; none is a free table
     derivation: str = ""  # the mode of the derivations
     bert: bool = False  # a free table starts from BERT's vectors
     shuffled: bool = False  # the null: wrong roots, wrong sources of derivations, or other words' BERT vectors
     frozen: bool = False
+    without: tuple[str, ...] = ()  # the parts that a factored table lacks
 
 
 ARMS = {
@@ -41,6 +42,12 @@ ARMS = {
     "proto": Arm("word", bert=True),
     "proto-shuf": Arm("word", bert=True, shuffled=True),
     "proto-frozen": Arm("word", bert=True, frozen=True),
+    "best": Arm("bpe-trained", "v6", "factored"),
+    "best-shuf": Arm("bpe-trained", "v6", "factored", shuffled=True),
+    "best-nodict": Arm("bpe-trained", "", "factored"),
+    "best-nospell": Arm("bpe-trained", "v6", "factored", without=("spelling",)),
+    "best-noown": Arm("bpe-trained", "v6", "factored", without=("own",)),
+    "best-noops": Arm("bpe-trained", "v6", "factored", without=("operators",)),
 }
 
 
@@ -81,10 +88,13 @@ def plant(table: torch.Tensor, prior: torch.Tensor, shuffled: bool) -> None:
 def build_model(cfg: Config, tokens: Sequence[str], forest: dict[str, Any], prior: torch.Tensor | None = None) -> GPT:
     """The table and the trunk are seeded apart, so that the arms of a seed share whatever they have in common."""
     arm = ARMS[cfg.arm]
-    embedding: AffineEmbedding | torch.nn.Embedding
+    embedding: ComputedEmbedding | torch.nn.Embedding
     torch.default_generator.manual_seed(2 * cfg.seed)
-    if arm.mode:
-        shuffle_seed = cfg.seed if arm.shuffled else None
+    shuffle_seed = cfg.seed if arm.shuffled else None
+    if arm.mode == "factored":
+        forest = forest if arm.forest else {"parent": {}}
+        embedding = FactoredEmbedding.from_vocab(tokens, forest, cfg.n_embd, cfg.rank, shuffle_seed, arm.without)
+    elif arm.mode:
         embedding = AffineEmbedding.from_vocab(
             tokens, forest, cfg.n_embd, cfg.rank, arm.mode, shuffle_seed, arm.derivation, verbose=False
         )

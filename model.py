@@ -12,15 +12,18 @@ This file needs only torch. To use it on its own:
     model(ids[:, :-1], targets=ids[:, 1:]).backward()  # with targets it returns the loss: train as usual
     plain = model.fold()  # the same model over an ordinary nn.Embedding
     logits = plain(ids)  # [1, 6, 5]
+
+FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
 """
 
 import copy
 import math
 import random
 import sys
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -32,6 +35,8 @@ MODES = {"translate": "d", "linear": "UV", "affine": "dUV", "rotate": "dUV"}  # 
 DERIVED = ("suf.", "pre.")  # how the name of a derivation's slot begins; any other slot is inflection
 SPACES = (" ", "Ġ", "▁")  # a leading space as tiktoken, byte-level BPE and SentencePiece write it
 BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
+PARTS = "own", "spelling", "operators"  # what an ablation may leave out of FactoredEmbedding
+SHARED = 4  # a run of letters gets a vector if this many tokens have it
 BAND = 128  # queries that attend at once on a CPU
 
 Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
@@ -40,6 +45,11 @@ Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
 def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
     """An ordinary table. After the same seed, AffineEmbedding starts each root from its row in this one."""
     return nn.Embedding.from_pretrained(STD * torch.randn(vocab_size, dim), freeze=False)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The precision in which autocast would multiply `x`."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 def shape_of(token: str) -> tuple[str, str]:
@@ -77,6 +87,12 @@ def depth_of(word: int, links: Links) -> int:
     raise ValueError("the dictionary has a cycle")
 
 
+def root_of(word: int, links: Links) -> int:
+    for _ in range(depth_of(word, links)):
+        word = links[word][1]
+    return word
+
+
 def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tuple[str, ...] = "") -> Links:
     """The null: each word takes the parent of another in its slot. Space, case and depth stay, so only meaning goes."""
     groups = defaultdict(list)
@@ -98,7 +114,25 @@ def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         return left @ torch.linalg.inv_ex(core)[0], right
 
 
-class AffineEmbedding(nn.Module):
+class ComputedEmbedding(nn.Module):
+    """A table that is computed from shared parameters at each step, and folded when training is over."""
+
+    num_embeddings: int
+    embedding_dim: int
+
+    def table(self) -> Tensor:
+        """The [V, d] matrix that both the input and the head use."""
+        raise NotImplementedError
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.table())
+
+    def fold(self) -> nn.Embedding:
+        """A plain embedding with today's values and no operator left in it."""
+        return nn.Embedding.from_pretrained(self.table().detach(), freeze=False)
+
+
+class AffineEmbedding(ComputedEmbedding):
     """A [V, d] table in which only roots have rows, and each slot has one operator that all its words share."""
 
     parent: Tensor  # [blocks, BLOCK] the row that each inflected row is computed from
@@ -146,7 +180,7 @@ class AffineEmbedding(nn.Module):
 
         # Lay the rows out by depth, so that a parent is always computed before its children.
         roots = [word for word in range(n_words) if word not in links]
-        groups = defaultdict(list)
+        self.n_roots, groups = len(roots), defaultdict(list)
         for word in sorted(links):
             groups[depth_of(word, links), self.slots.index(links[word][0])].append(word)
         row = {word: i for i, word in enumerate(roots)}
@@ -172,7 +206,6 @@ class AffineEmbedding(nn.Module):
         self.V = nn.Parameter(STD * V) if len(V) else None
 
     def table(self) -> Tensor:
-        """The [V, d] matrix that both the input and the head use."""
         rows: Tensor = self.E
         for start, end, mode in self.levels:  # unlike indexing, index_select has a deterministic gradient on a CPU
             slot = self.slot[start:end]
@@ -186,18 +219,131 @@ class AffineEmbedding(nn.Module):
             rows = torch.cat([rows, x.flatten(0, 1)])
         return rows.index_select(0, self.row)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.table())
 
-    def fold(self) -> nn.Embedding:
-        """A plain embedding with today's values and no operator left in it."""
-        return nn.Embedding.from_pretrained(self.table().detach(), freeze=False)
+def spelling_of(tokens: Sequence[str]) -> list[dict[Hashable, float]]:
+    """Each token's runs of 3 to 5 letters, and its first and last one or two, with their weights."""
+    runs: list[list[str]] = []
+    ends: list[list[tuple[str, str]]] = []
+    for token in tokens:
+        space = shape_of(token)[0]
+        word = token.removeprefix(space).lower()
+        marked, sizes = f"<{word}>", (1, 2)[: len(word)]
+        runs.append(sorted({marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)}))
+        ends.append([("first", token[: len(space) + n]) for n in sizes] + [("last", word[-n:]) for n in sizes])
+    count = Counter(chain(*runs, *ends))
+    runs = [[run for run in own if count[run] >= SHARED] for own in runs]
+    return [
+        {**{run: len(own) ** -0.5 for run in own}, **{end: 0.5 for end in edges if count[end] >= SHARED}}
+        for own, edges in zip(runs, ends, strict=True)
+    ]
+
+
+class Bags(nn.Module):
+    """A fixed sparse matrix: row `rows[i]` of the output gets `weights[i]` times row `columns[i]` of the input."""
+
+    columns: Tensor
+    starts: Tensor
+    weights: Tensor
+
+    def __init__(self, rows: Tensor, columns: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        order, sizes = rows.argsort(stable=True), rows.bincount()
+        self.register_buffer("columns", columns[order])
+        self.register_buffer("starts", sizes.cumsum(0) - sizes)
+        self.register_buffer("weights", weights[order])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.embedding_bag(self.columns, x, self.starts, mode="sum", per_sample_weights=self.weights)
+
+
+class BagSum(torch.autograd.Function):
+    """The gradient of a sparse product is the transposed product. torch's own would sort the indices at each step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bags: Bags, transposed: Bags) -> Tensor:
+        ctx.transposed = transposed
+        return bags(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return ctx.transposed(grad.contiguous()), None, None
+
+
+class FactoredEmbedding(ComputedEmbedding):
+    """A [V, d] table in which " Walked" is a sum x of vectors, plus U V^T x for its space, capital and inflection.
+
+    The vectors are those of the root `walk`, the slot, the shape, the word's class and its spelling, and one of the
+    token's own. A step moves them all, so they want a third of a free table's learning rate.
+    """
+
+    applies: Tensor  # [V, 3 * rank] true where a column of U and V belongs to an operator that the token has
+
+    @classmethod
+    def from_vocab(
+        cls,
+        tokens: Sequence[str],
+        forest: Mapping[str, Any],
+        dim: int,
+        rank: int = 16,
+        shuffle_seed: int | None = None,
+        without: Collection[str] = (),
+    ) -> "FactoredEmbedding":
+        """Factor any tokenizer's tokens. `shuffle_seed` gives inflected words wrong roots; an empty forest, none."""
+        if not set(without) <= set(PARTS):
+            raise ValueError(f"unknown part in {without}; choose from {', '.join(PARTS)}")
+        shapes = [shape_of(token) for token in tokens]
+        bare = [token.removeprefix(space).lower() for token, (space, _) in zip(tokens, shapes, strict=True)]
+        words, links = find_links(list(dict.fromkeys(bare)), forest)
+        tied = links if shuffle_seed is None else shuffle_roots(words, links, shuffle_seed)
+        index, classes = {word: i for i, word in enumerate(words)}, defaultdict(set)
+        for slot, parent in forest["parent"].values():
+            classes[parent].add(slot.partition(".")[0])  # `walk` inflects as a noun and as a verb
+        parts = [{} for _ in tokens] if "spelling" in without else spelling_of(tokens)
+        operators = []
+        for i, (word, (space, case), own) in enumerate(zip(bare, shapes, parts, strict=True)):
+            slot = links.get(index[word], ("",))[0]
+            own["root", words[root_of(index[word], tied)]] = 1
+            own["shape", space, case, word.isalpha(), word.isdigit()] = 1
+            if slot:
+                own["slot", slot] = 1
+            if kinds := classes.get(words[root_of(index[word], links)]):
+                own["class", slot, space, case, *sorted(kinds)] = 0.5
+            if "own" not in without:
+                own["own", i] = 0.5
+            operators.append([bool(space), case == "capitalize", bool(slot)])
+        return cls(parts, torch.tensor(operators), dim, 0 if "operators" in without else rank)
+
+    def __init__(self, parts: Sequence[Mapping[Any, float]], operators: Tensor, dim: int, rank: int) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim, self.n_inflected = len(parts), dim, int(operators[:, -1].sum())
+        members: dict[Any, dict[int, float]] = defaultdict(dict)  # part -> token -> weight
+        for i, own in enumerate(parts):
+            for part, weight in own.items():
+                members[part][i] = weight
+        rows: dict[tuple[int, ...], int] = {}  # parts of the very same tokens would learn alike, so they share a row
+        self.row = {part: rows.setdefault(tuple(own), len(rows)) for part, own in members.items()}
+        entries: dict[tuple[int, int], float] = defaultdict(float)
+        for part, own in members.items():
+            for i, weight in own.items():
+                entries[i, self.row[part]] += weight
+        (token, row), weights = torch.tensor([*entries]).T, torch.tensor([*entries.values()])
+        self.bags, self.transposed = Bags(token, row, weights), Bags(row, token, weights)
+        self.register_buffer("applies", operators.repeat_interleave(rank, 1))
+        roots = [i for part, i in self.row.items() if part[0] == "root"]  # all other vectors start at zero
+        self.n_roots, V = len(roots), STD * torch.randn(dim, self.applies.shape[1])
+        self.E = nn.Parameter(torch.zeros(len(rows), dim))  # [rows, d]
+        self.E.data[roots] = STD * torch.randn(len(roots), dim)
+        self.U, self.V = nn.Parameter(torch.zeros_like(V)), nn.Parameter(V)
+
+    def table(self) -> Tensor:
+        x = BagSum.apply(self.E, self.bags, self.transposed).to(product_dtype(self.E))
+        return torch.addmm(x, x @ self.V * self.applies, self.U.T).to(self.E.dtype)
 
 
 class TiedHead(nn.Module):
     """The output layer of someone else's model, in place of an nn.Linear that shares the embedding's weight."""
 
-    def __init__(self, embedding: AffineEmbedding) -> None:
+    def __init__(self, embedding: ComputedEmbedding) -> None:
         super().__init__()
         self.embedding = embedding
 
@@ -290,7 +436,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """A pre-LayerNorm GPT whose head is its embedding. The embedding is used as it comes, never initialised again."""
 
-    def __init__(self, config: GPTConfig, embedding: AffineEmbedding | nn.Embedding) -> None:
+    def __init__(self, config: GPTConfig, embedding: ComputedEmbedding | nn.Embedding) -> None:
         super().__init__()
         if embedding.embedding_dim != config.n_embd or config.n_embd % config.n_head:
             raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
@@ -300,7 +446,7 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(config.n_embd)
 
     def table(self) -> Tensor:
-        return self.embedding.table() if isinstance(self.embedding, AffineEmbedding) else self.embedding.weight
+        return self.embedding.table() if isinstance(self.embedding, ComputedEmbedding) else self.embedding.weight
 
     def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
         return self.norm(self.blocks(F.embedding(ids, table) + self.position[: ids.shape[1]]))  # [B, T, d]
@@ -311,13 +457,11 @@ class GPT(nn.Module):
         h = self.hidden(ids, table)
         if targets is None:
             return h @ table.T
-        device = h.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else h.dtype
-        return HeadLoss.apply(h.flatten(0, 1), table, targets.flatten(), dtype)
+        return HeadLoss.apply(h.flatten(0, 1), table, targets.flatten(), product_dtype(h))
 
     def fold(self) -> "GPT":
         """A copy that gives the same logits from a plain nn.Embedding."""
         folded = copy.deepcopy(self)
-        if isinstance(self.embedding, AffineEmbedding):
+        if isinstance(self.embedding, ComputedEmbedding):
             folded.embedding = self.embedding.fold()
         return folded

@@ -85,7 +85,8 @@ def make_step(model: GPT, optimizer: torch.optim.AdamW, cfg: Config, machine: Ma
 
         # The table is built once. All micro-batches but the last leave their gradient on a detached copy, and the
         # last carries the sum back through the operators.
-        table = build_table()
+        with machine.autocast():  # the operators' products take the precision of the trunk's
+            table = build_table()
         detached = table.detach().requires_grad_(table.requires_grad)
         *earlier, last = batch.split(micro_batch)
         total = torch.zeros((), device=machine.device)

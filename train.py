@@ -34,10 +34,10 @@ import step
 import tokenize_words
 from arms import ARMS, build_model, load_prior
 from cli import Config, require
-from model import GPT, AffineEmbedding
+from model import GPT, AffineEmbedding, FactoredEmbedding
 
 # what to train, and on what
-arm = "affine"  # bpe, bpe-trained, free, translate, linear, affine, shufroot, or another of those in arms.py
+arm = "affine"  # bpe, bpe-trained, free, translate, linear, affine, shufroot, best, or another in arms.py
 preset = "study"  # study, cpu or tiny; --data=demo implies tiny
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -78,6 +78,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
     | dict(lr=5e-3, table_lr=0.02, warmup=10, eval_every=50),
 }
+# What an arm was tuned to, over its preset. 1.2 passes at 12,000 tokens cost the FLOPs of one at 16,000.
+TUNED: dict[tuple[str, str], dict[str, Any]] = {
+    ("cpu", "bpe-trained"): dict(vocab=12000, passes=1.2, table_lr=0.03),
+    **{("cpu", name): dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16) for name in ARMS if "best" in name},
+}
 FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume"}
 BY_CONTENT = {"data", "paras", "dictionary"}  # a resumed run checks their hashes, so their files may move
 MAY_BE_ZERO = {"seed", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
@@ -96,7 +101,7 @@ class Progress:
 
 
 def configure(argv: Sequence[str] | None) -> Config:
-    """The defaults, under the preset, under the config of the run to resume, under the flags."""
+    """The defaults, under the preset and its values for the arm, under the run to resume, under the flags."""
     defaults, given = cli.flags(globals(), argv)
     name = given.get("preset", "tiny" if given.get("data", data) == "demo" else preset)
     require(name in PRESETS, f"unknown --preset={name}; choose from {', '.join(PRESETS)}")
@@ -104,7 +109,8 @@ def configure(argv: Sequence[str] | None) -> Config:
     if given.get("resume") and given.get("out") and Path(given["out"], checkpoint.NAME).exists():
         saved = checkpoint.load(Path(given["out"]))[0]["config"]
         saved = {key: value for key, value in saved.items() if key not in FREE_ON_RESUME}
-    cfg = Config(**defaults | {"preset": name, "compile": None} | PRESETS[name] | saved | given)
+    tuned = TUNED.get((name, given.get("arm", arm)), {})
+    cfg = Config(**defaults | {"preset": name, "compile": None} | PRESETS[name] | tuned | saved | given)
     cfg.table_lr = cfg.table_lr or cfg.lr
     require(cfg.arm in ARMS, f"unknown --arm={cfg.arm}; choose from {', '.join(ARMS)}")
     require(cfg.schedule in step.SCHEDULES, f"unknown --schedule={cfg.schedule}; choose onecycle or constant")
@@ -126,9 +132,9 @@ def name_run(cfg: Config, splits: dict[str, corpus.Text]) -> str:
 
 def describe_table(model: GPT, cfg: Config) -> str:
     e = model.embedding
-    if not isinstance(e, AffineEmbedding):
+    if not isinstance(e, AffineEmbedding | FactoredEmbedding):
         return f"  vocab {e.num_embeddings:,}  roots {e.num_embeddings:,}  inflected 0  rank 0"
-    return f"  vocab {e.num_embeddings:,}  roots {len(e.E):,}  inflected {e.n_inflected:,}  rank {cfg.rank}"
+    return f"  vocab {e.num_embeddings:,}  roots {e.n_roots:,}  inflected {e.n_inflected:,}  rank {cfg.rank}"
 
 
 def resume_run(folder: Path, meta: dict[str, Any], model: GPT, optimizer: torch.optim.AdamW) -> tuple[Progress, dict]:

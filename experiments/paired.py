@@ -4,6 +4,8 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -33,6 +35,9 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("proto-frozen", "free"),
     ("proto", "free"),
     ("proto", "proto-shuf"),
+    ("best", "bpe-trained"),
+    ("best-nodict", "bpe-trained"),
+    *(("best", name) for name in ARMS if name.startswith("best-")),
 ]
 
 
@@ -78,9 +83,24 @@ def setting(result: Result) -> dict[str, Any]:
     return method | text | {key: result["hardware"][key] for key in ("device", "dtype")}
 
 
+@cache
+def usual(preset: str, arm: str) -> dict[str, Any]:
+    config = vars(train.configure([f"--preset={preset}", f"--arm={arm}"]))
+    return {key: value for key, value in config.items() if key not in train.FREE_ON_RESUME}
+
+
+def departures(result: Result) -> dict[str, Any]:
+    """The flags by which a run departs from what its preset gives its arm."""
+    given = usual(result["config"]["preset"], result["config"]["arm"])
+    return {key: value for key, value in setting(result).items() if given.get(key, value) != value}
+
+
 def differing(a: Result, b: Result) -> set[str]:
-    first, second = setting(a), setting(b)
-    return {key for key in first | second if first.get(key) != second.get(key)}
+    """The values that a preset has tuned for an arm are part of that arm, and no difference."""
+    first, second, preset = setting(a), setting(b), a["config"]["preset"]
+    tuned = {key for run in (a, b) for key in train.TUNED.get((preset, run["config"]["arm"]), {})}
+    tuned -= {*departures(a), *departures(b)}
+    return {key for key in first | second if first.get(key) != second.get(key)} - tuned
 
 
 def by_seed(results: Sequence[Result], arm: str) -> dict[int, Result]:
@@ -93,7 +113,7 @@ def by_seed(results: Sequence[Result], arm: str) -> dict[int, Result]:
 def differences(results: Sequence[Result], first: str, second: str) -> dict[int, float]:
     """seed -> the first arm's bits/char less the second's, for the seeds that both have."""
     runs = [result for result in results if result["arm"] in (first, second)]
-    keys = {key for run in runs for key in differing(runs[0], run)}
+    keys = {key for a, b in combinations(runs, 2) for key in differing(a, b)}
     forests = {(ARMS[run["arm"]].forest, run["dictionary_sha256"]) for run in runs}
     if len(forests) > len(dict(forests)):
         keys.add("dictionary")

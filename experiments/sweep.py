@@ -30,13 +30,14 @@ import train
 from arms import ARMS, load_prior
 
 arms = "bpe,bpe-trained,free,translate,affine,shufroot"  # with commas between, or all
-seeds = 3  # run the seeds below this
+seeds = 3  # how many seeds to run
+first_seed = 0  # the lowest of them
 paras = "10000"  # the rungs, in training paragraphs, with commas between
 jobs = 1  # runs at once; they take the GPUs in turn, or share the CPU's cores
 out = ""  # the folder for each finished run's log and result; by default real/
 runs = "runs"  # the folder for the runs' own folders
 
-OWN = "--arms", "--seeds", "--paras", "--jobs", "--out", "--runs", "--help", "-h"
+OWN = "--arms", "--seeds", "--first_seed", "--paras", "--jobs", "--out", "--runs", "--help", "-h"
 
 
 class Run(NamedTuple):
@@ -54,16 +55,15 @@ def plan(cfg: cli.Config, names: list[str], rung: int, rest: list[str]) -> tuple
         hashes[name] = (
             cli.digest(build_dictionary.find(arm.forest, common.dictionary)["parent"]) if arm.forest else None
         )
-        fitted, streams = tokenize_words.cached(
-            Path(common.cache), splits, arm.tokenizer, common.vocab, common.dictionary
-        )
+        vocab = train.configure([*rest, f"--arm={name}"]).vocab
+        fitted, streams = tokenize_words.cached(Path(common.cache), splits, arm.tokenizer, vocab, common.dictionary)
         tokens[arm.tokenizer] = len(streams["train"])
         if arm.bert:
             load_prior(common, fitted.tokens, splits["train"].sha256)
     first, *others = tokens
     counts = "".join(f"   {kind} tokens {tokens[kind]:,}  {tokens[kind] / tokens[first]:.3f}x" for kind in others)
     found = []
-    for seed in range(cfg.seeds):
+    for seed in range(cfg.first_seed, cfg.first_seed + cfg.seeds):
         for name in names:
             flags = [*rest, f"--paras={rung}", f"--arm={name}", f"--seed={seed}"]
             found.append(Run(train.name_run(train.configure(flags), splits), flags, hashes[name]))

@@ -15,11 +15,11 @@ if not (SCRIPTS / "model.py").exists():  # in a clone they are one folder up
     SCRIPTS = SCRIPTS.parent
     __path__.append(str(SCRIPTS))
 
-from .model import GPT, AffineEmbedding, GPTConfig, TiedHead  # noqa: E402
+from .model import GPT, AffineEmbedding, FactoredEmbedding, GPTConfig, TiedHead  # noqa: E402
 
-__all__ = ["GPT", "AffineEmbedding", "GPTConfig", "TiedHead", "load_dictionary"]
+__all__ = ["GPT", "AffineEmbedding", "FactoredEmbedding", "GPTConfig", "TiedHead", "load_dictionary"]
 
 
 def load_dictionary() -> dict[str, Any]:
-    """The bundled dictionary of English inflection, as `AffineEmbedding.from_vocab` takes it."""
+    """The bundled dictionary of English inflection, as `from_vocab` takes it."""
     return json.loads((SCRIPTS / "dictionary" / "forest_v6.json").read_text(encoding="utf-8"))

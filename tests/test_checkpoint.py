@@ -40,7 +40,9 @@ def interrupted(monkeypatch, at, argv):
         train.main([*argv, "--save_every=0"])
 
 
-@pytest.mark.parametrize("more", [["--arm=shufroot"], ["--schedule=constant", "--eval_every=3"], ["--dtype=bf16"]])
+@pytest.mark.parametrize(
+    "more", [["--arm=shufroot"], ["--schedule=constant", "--eval_every=3"], ["--arm=best", "--dtype=bf16"]]
+)
 @pytest.mark.parametrize("at", [0, 7])
 def test_a_resumed_run_does_not_replay_its_first_batches(flags, monkeypatch, more, at):
     whole = train.main([*flags, *more, "--out=whole"])

@@ -45,7 +45,7 @@ def awkward_texts(prose):
     return ["", " ", "\n".join(prose), *AWKWARD, *noise, unicode, " " * 200 + "x"]
 
 
-@pytest.mark.parametrize("arm", ["affine", "bpe", "bpe-trained"])
+@pytest.mark.parametrize("arm", ["affine", "bpe", "bpe-trained", "best"])
 def test_an_exported_run_has_our_ids_and_our_logits(arm, flags, prose, request):
     if arm == "bpe":
         request.getfixturevalue("gpt2")

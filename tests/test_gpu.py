@@ -21,7 +21,7 @@ mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MP
         pytest.param("--device=mps --dtype=auto", marks=mps),
     ],
 )
-@pytest.mark.parametrize("arm", ["free", "affine", "deriv-rot"])
+@pytest.mark.parametrize("arm", ["free", "affine", "deriv-rot", "best"])
 def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, more, capsys):
     on_cpu = train.main([*flags, f"--arm={arm}"])["bits_per_char"]
     on_gpu = train.main([*flags, f"--arm={arm}", *more.split(), "--out=run"])["bits_per_char"]

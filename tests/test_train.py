@@ -50,7 +50,7 @@ def test_arms_of_a_stream_get_the_same_batches_and_end_apart(flags, monkeypatch)
     assert (by_arm == by_arm[0]).all() and len(scores) == len(WORD_ARMS)
 
 
-@pytest.mark.parametrize("arm", ["free", "affine"])
+@pytest.mark.parametrize("arm", ["free", "affine", "best"])
 @pytest.mark.parametrize("micro_batch", [5, 16])
 def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, tokens, forest, monkeypatch):
     cfg = train.configure([*SMALL, f"--arm={arm}", f"--micro_batch={micro_batch}", "--grad_clip=0.1"])
@@ -121,8 +121,11 @@ def test_bf16_is_used_only_where_the_cpu_has_it(features, dtype, monkeypatch):
         assert machine.dtype == dtype
 
 
-def test_bf16_scores_like_fp32(flags):
-    fp32, bf16 = (train.main([*flags, f"--dtype={dtype}"])["bits_per_char"] for dtype in ("fp32", "bf16"))
+@pytest.mark.parametrize("arm", ["affine", "deriv-rot", "best"])
+def test_bf16_scores_like_fp32(flags, arm):
+    fp32, bf16 = (
+        train.main([*flags, f"--arm={arm}", f"--dtype={dtype}"])["bits_per_char"] for dtype in ("fp32", "bf16")
+    )
     assert 0 < abs(fp32 - bf16) < 0.01
 
 
