@@ -41,12 +41,11 @@ def windows(n_tokens: int, context: int) -> Iterator[tuple[int, int, int]]:
 
 
 @torch.no_grad()
-def total_bits(model: GPT, tokens: Tokens, separator: int, machine: hardware.Machine) -> float:
-    """The summed -log2 p of every token, in fp32. A separator that is not scored is the first token's context."""
+def token_nats(model: GPT, tokens: Tokens, separator: int, machine: hardware.Machine) -> Iterator[torch.Tensor]:
+    """-ln p of this rank's tokens, in order and in fp32. A separator that is not scored is the first one's context."""
     context, table = model.config.block_size, model.table()
     batch_tokens, chunk = (2048, 256) if table.is_cpu else (32768, 4096)
     mine = islice(windows(len(tokens), context), machine.rank, None, machine.world)
-    nats = 0.0
     with tqdm(desc="scoring", total=len(tokens) // machine.world, leave=False, disable=machine.rank > 0 or None) as bar:
         while batch := list(islice(mine, max(batch_tokens // context, 1))):
             ids = np.full((len(batch), context + 1), separator)  # attention is causal, so padding changes nothing
@@ -58,8 +57,13 @@ def total_bits(model: GPT, tokens: Tokens, separator: int, machine: hardware.Mac
             h, targets = model.hidden(window[:, :-1], table)[keep], window[:, 1:][keep]
             pairs = zip(h.split(chunk), targets.split(chunk), strict=True)
             losses = torch.cat([F.cross_entropy(x @ table.T, y, reduction="none") for x, y in pairs])
-            nats += losses.cpu().double().sum().item()
             bar.update(len(losses))
+            yield losses.cpu().double()
+
+
+def total_bits(model: GPT, tokens: Tokens, separator: int, machine: hardware.Machine) -> float:
+    """The summed -log2 p of every token."""
+    nats = sum(losses.sum().item() for losses in token_nats(model, tokens, separator, machine))
     return machine.sum(nats) / math.log(2)
 
 

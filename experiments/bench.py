@@ -38,6 +38,7 @@ import train
 data = "wikitext"  # the text that gives the vocabulary and the batches
 paras = 10000  # use the first N training paragraphs
 preset = "study"  # the size of the model and the batch
+arm = "free"  # every contender takes this arm's tokens, and what the preset has tuned for it
 device = "auto"  # auto, cpu, cuda[:N] or mps
 dtype = "auto"  # fp32 or bf16, for every contender; auto takes bf16 where the hardware has it
 rounds = 7  # timed turns of each contender
@@ -73,6 +74,7 @@ def step_flops(cfg: cli.Config, tokens: list[str]) -> int:
 CONTENDERS: dict[str, Callable[..., Step]] = {
     "free": partial(ours, "free", False),
     "affine": partial(ours, "affine", False),
+    "best": partial(ours, "best", False),
     "free-compiled": partial(ours, "free", True),
     "affine-compiled": partial(ours, "affine", True),
     "transformers": peers.transformers_step,
@@ -142,9 +144,9 @@ def report(turns: dict[str, list[tuple[float, int]]], batch_tokens: int) -> list
         start = f"{turns[name][0][0]:14.1f}{turns[name][-1][1] / 1e9:9.2f}"
         lines.append(f"{name:16}{rates}{start}{speed(name, peer):8.2f}{speed(name, 'limit'):10.0%}")
     lines.append(f"the fastest peer is {peer}")
-    for free, affine in ("free", "affine"), ("free-compiled", "affine-compiled"):
-        if free in seconds and affine in seconds:
-            lines.append(f"a step of {affine} takes {speed(free, affine) - 1:+.1%} over one of {free}")
+    for free, shared in ("free", "affine"), ("free", "best"), ("free-compiled", "affine-compiled"):
+        if free in seconds and shared in seconds:
+            lines.append(f"a step of {shared} takes {speed(free, shared) - 1:+.1%} over one of {free}")
     return lines + [f"seconds, {name}: {' '.join(f'{s:.4g}' for s in times)}" for name, times in seconds.items()]
 
 
@@ -153,10 +155,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     names = own.only.split(",") if own.only else list(CONTENDERS)
     cli.require(set(names) <= set(CONTENDERS), f"--only takes some of {','.join(CONTENDERS)}")
     cli.require(own.rounds > 0, "--rounds must be above 0")
-    cfg = train.configure([f"--{key}={getattr(own, key)}" for key in ("data", "paras", "preset", "device", "dtype")])
+    passed = "data", "paras", "preset", "arm", "device", "dtype"
+    cfg = train.configure([f"--{key}={getattr(own, key)}" for key in passed])
     with hardware.start(cfg.device, cfg.dtype) as machine:
         about = machine.describe()
-    tokenizer, streams = tokenize_words.cached(Path(cfg.cache), corpus.load(cfg.data, cfg.paras), "word", cfg.vocab)
+    splits, kind = corpus.load(cfg.data, cfg.paras), arms.ARMS[cfg.arm].tokenizer
+    tokenizer, streams = tokenize_words.cached(Path(cfg.cache), splits, kind, cfg.vocab)
     lines = [
         f"L{cfg.n_layer} d{cfg.n_embd}, vocab {tokenizer.vocab_size:,}, {cfg.batch_size} x {cfg.block_size} tokens, "
         f"{step_flops(cfg, tokenizer.tokens):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",

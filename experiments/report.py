@@ -48,8 +48,15 @@ CLAIMS = [  # (claim, first arm, second arm, what the study says of the first, t
     ("8. BERT's geometry is no help", "proto-frozen", "free", HIGHER, "+0.8"),
     ("8. BERT's geometry is no help", "proto", "proto-shuf", NO_LOWER, "about 0"),
 ]
-LEX = "lex-v6", "bpe-trained"
-GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), LEX]  # plotted against corpus size
+BASELINE = "bpe-trained"
+LEX = "lex-v6", BASELINE
+GAINS = [
+    ("affine", "free"),
+    ("affine", "shufroot"),
+    ("shufroot", "free"),
+    LEX,
+    ("best", BASELINE),
+]  # plotted against corpus size
 
 Groups = dict[str, list[Result]]  # a setting's label -> its runs
 Row = list[str]  # claim, measure, the study's figure, ours, seeds, setting, verdict
@@ -58,18 +65,23 @@ Row = list[str]  # claim, measure, the study's figure, ours, seeds, setting, ver
 def label(run: Result) -> str:
     """The corpus, the preset, and whatever departs from the preset."""
     config, hardware = run["config"], run["hardware"]
-    usual = vars(train.configure([f"--preset={config['preset']}"]))
-    flags = [f"--{key}={value}" for key, value in paired.setting(run).items() if usual.get(key, value) != value]
-    flags = [flag for flag in flags if not flag.startswith(("--device=", "--dtype="))]
+    flags = [f"--{key}={value}" for key, value in paired.departures(run).items()]
     about = f"{Path(config['data']).name} {run['paragraphs']:,}, {' '.join([config['preset'], *flags])}"
     return f"{about} ({hardware['device'].upper()} {hardware['dtype']})"
 
 
 def group(runs: Iterable[Result]) -> Groups:
-    groups = defaultdict(list)
-    for run in sorted(runs, key=lambda run: (run["config"]["preset"], run["paragraphs"], label(run))):
-        groups[label(run)].append(run)
-    return dict(groups)
+    """A run also joins a setting whose flags only spell out what the preset gives its arm anyway."""
+    ordered = sorted(runs, key=lambda run: (run["config"]["preset"], run["paragraphs"], label(run)))
+    members = defaultdict(set)
+    for name, first in {label(run): run for run in ordered}.items():
+        flags = paired.departures(first).items()
+        for i, run in enumerate(ordered):
+            spelled_out = paired.departures(run).items() <= flags <= paired.setting(run).items()
+            if label(run) == name or (spelled_out and not paired.differing(first, run)):
+                members[name].add(i)
+    whole = {name: own for name, own in members.items() if not any(own < other for other in members.values())}
+    return {name: [ordered[i] for i in sorted(own)] for name, own in whole.items()}
 
 
 def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
@@ -94,12 +106,15 @@ def apart_in(groups: Groups, *keys: str) -> Iterator[tuple[str, list[Result], li
             yield f"{name} against {other}", a, b
 
 
-def compute_rows(groups: Groups) -> Iterator[Row]:
-    """Claim 6, a seed at a time: the gain at the small trunk, on the baseline's slope from there to the large one."""
+def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
+    """An arm's gain at a small trunk, on the baseline's slope from there to a large one, a seed at a time.
+
+    Gives the slope, and the multiples of parameters and of compute, unless the baseline is too flat to give a worth.
+    """
     for name, small, large in apart_in(groups, "n_layer", "n_head", "n_embd"):
-        lex, base, big = paired.by_seed(small, LEX[0]), paired.by_seed(small, LEX[1]), paired.by_seed(large, LEX[1])
+        own, base, big = paired.by_seed(small, arm), paired.by_seed(small, BASELINE), paired.by_seed(large, BASELINE)
         found = []
-        for seed, gap in paired.differences(small, *LEX).items():
+        for seed, gap in paired.differences(small, arm, BASELINE).items():
             if seed in big and big[seed]["parameters"]["trunk"] > base[seed]["parameters"]["trunk"]:
                 a, b = base[seed], big[seed]
                 slope = paired.per_doubling(
@@ -107,24 +122,32 @@ def compute_rows(groups: Groups) -> Iterator[Row]:
                 )
                 trunk = checkpoint.trunk_of(a["config"])
                 head = 1 - step.flops_per_token(trunk, 0) / step.flops_per_token(trunk, a["vocab_size"])
-                ratio = lex[seed]["train_tokens"] / a["train_tokens"]
+                spent = [r["flops"] * r["best_step"] / r["steps"] for r in (own[seed], a)]  # on the tested weights
+                ratio = spent[0] / spent[1]
                 found.append((slope, *(paired.worth(-gap, slope, ratio, head) if slope > 0.001 else (math.nan,) * 2)))
         if found:
-            slopes, parameters, compute = zip(*found, strict=True)
-            claim, n = "6. Operator tokens are worth 2.0x compute", str(len(found))
-            yield [claim, "bits/char per doubling", "0.0540", str(paired.estimate(slopes)), n, name, ""]
-            if not any(map(math.isnan, parameters)):  # a flat baseline gives a gain no worth
-                low, high = (worth := paired.estimate(compute)).bounds
-                yield [claim, "x parameters", "2.04", str(paired.estimate(parameters)).lstrip("+"), n, name, ""]
-                yield [
-                    claim,
-                    "x compute, head included",
-                    "2.00",
-                    str(worth).lstrip("+"),
-                    n,
-                    name,
-                    word(low > 1 and high >= 2, high < 2),
-                ]
+            columns = zip(*found, strict=True)
+            yield name, [paired.estimate(column) for column in columns if not any(map(math.isnan, column))]
+
+
+def compute_rows(groups: Groups) -> Iterator[Row]:
+    for name, (slope, *worth) in worths(groups, LEX[0]):
+        claim, n = "6. Operator tokens are worth 2.0x compute", str(slope.n)
+        yield [claim, "bits/char per doubling", "0.0540", str(slope), n, name, ""]
+        if worth:
+            parameters, compute = (str(multiple).lstrip("+") for multiple in worth)
+            low, high = worth[1].bounds
+            yield [claim, "x parameters", "2.04", parameters, n, name, ""]
+            yield [claim, "x compute, head included", "2.00", compute, n, name, word(low > 1 and high >= 2, high < 2)]
+
+
+def best_table(groups: Groups) -> list[str]:
+    rows = [
+        ["`best`", str(slope), str(worth[0]).lstrip("+") if worth else "no slope", str(slope.n), name]
+        for name, (slope, *worth) in worths(groups, "best")
+    ]
+    header = "arm, the baseline's bits/char per doubling, x trunk parameters, seeds, setting"
+    return ["", "## The gain as a larger trunk", *markdown(header, rows)] if rows else []
 
 
 def trend_rows(groups: Groups) -> Iterator[Row]:
@@ -251,7 +274,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if audit := published.table(records):
             tables += ["", f"## The audit: {name}", "", *audit]
     page.parent.mkdir(parents=True, exist_ok=True)
-    lines = [own + MARKER, "", "## The claims", *claims, *plot(groups, page.parent), *tables]
+    lines = [own + MARKER, "", "## The claims", *claims, *plot(groups, page.parent), *best_table(groups), *tables]
     with cli.atomic(page) as file:
         file.write("".join(line + "\n" for line in lines).encode())
     print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")

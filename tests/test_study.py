@@ -68,6 +68,19 @@ def test_runs_that_differ_in_more_than_the_arm_are_not_paired(make, part, key, c
         paired.differences(results, "affine", "shufroot")
 
 
+def test_an_arms_tuned_values_are_part_of_it_and_other_values_are_not(make):
+    def runs(arm, *flags):
+        return make({arm: [2.0, 2.1]}, **vars(train.configure(["--preset=cpu", f"--arm={arm}", *flags])))
+
+    best, baseline, free = runs("best"), runs("bpe-trained"), runs("free")
+    assert len(paired.differences(best + baseline, "best", "bpe-trained")) == 2
+    for key, value in ("table_lr", 0.02), ("passes", 2):
+        with pytest.raises(cli.InputError, match=f"differ in {key}"):
+            paired.differences(best + runs("bpe-trained", f"--{key}={value}"), "best", "bpe-trained")
+    untuned = runs("bpe-trained", "--vocab=16000", "--passes=1")  # as `free` has them
+    assert list(report.group(best + baseline + free + untuned).values()) == [best + baseline + free, free + untuned]
+
+
 def test_a_verdict_needs_an_interval_on_one_side(make):
     def verdict(says, *gaps):
         return report.verdict(paired.estimate(gaps), says)
@@ -81,7 +94,7 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     def lex(base, gain):
         return {"bpe-trained": [base] * 2, "lex-v6": [base - gain, base - gain - 0.0002]}
 
-    results = make(STUDY | lex(2.0, 0.1)) + make(lex(1.8, 0.1), trunk=4000, n_layer=4)
+    results = make(STUDY | lex(2.0, 0.1) | {"best": [1.95, 1.95]}) + make(lex(1.8, 0.1), trunk=4000, n_layer=4)
     results += make(lex(2.0, 0.2), schedule="constant") + make(lex(2.0, 0.05), paragraphs=400)
     for i, result in enumerate(results):
         write_lines(Path(f"real/{i}.json"), [json.dumps(result)])
@@ -96,6 +109,7 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert found["`lex-v6` - `bpe-trained`, one-cycle less constant"] == ("+0.1000", "does not hold")
     assert found["`lex-v6` - `bpe-trained`, small corpus less large"] == ("-0.0500", "holds")
     assert "| x parameters | 2.04 | 2.001" in text and found["x compute, head included"][1] == "does not hold"
+    assert "| `best` | +0.1000 ± 0.0000 | 1.4142 ± 0.0000 | " in text
     assert text.startswith("Mine.\n") and "stale" not in text
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
 

@@ -1,0 +1,116 @@
+"""The factored table, its controls and ablations, and the scripts that judge it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import savings
+import torch
+from conftest import SMALL
+from torch.testing import assert_close
+
+import arms
+import checkpoint
+import cli
+import train
+from model import FactoredEmbedding
+from tokenize_words import fit
+
+FAMILY = [arm for arm in arms.ARMS if arm.startswith("best")]
+TOKENS = [" walk", " Walked", "walked", " talked", " jumped", " mice", " mouse", "2", " ", "\ufffd", "\ufffd", ""]
+
+
+@pytest.fixture(scope="module")
+def tokens(prose):
+    return fit("bpe-trained", prose, 1500).tokens
+
+
+def build(arm, tokens, forest):
+    return arms.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest)
+
+
+def members(embedding):
+    """part -> the tokens whose vectors it enters"""
+    weights = embedding.bags(torch.eye(len(embedding.E))).T
+    return {part: weights[row].nonzero().flatten().tolist() for part, row in embedding.row.items()}
+
+
+def test_the_table_and_its_gradients_are_the_formulas():
+    parts = [{("root", 0): 1, ("own", 0): 0.5}, {("root", 0): 1, "x": 2}, {("root", 1): 1, ("own", 2): 0.5, "x": 3}]
+    operators = torch.tensor([[False, False], [True, False], [True, True]])
+    e = FactoredEmbedding(parts, operators, dim=6, rank=2).double()
+    torch.nn.init.normal_(e.E), torch.nn.init.normal_(e.U)
+    assert len(e.E) == 4 and e.row["root", 1] == e.row["own", 2]
+    rows = []
+    for own, has in zip(parts, operators, strict=True):
+        x = sum(weight * e.E[e.row[part]] for part, weight in own.items())
+        rows.append(x + sum(U @ V.T @ x for U, V, on in zip(e.U.split(2, 1), e.V.split(2, 1), has, strict=True) if on))
+    ours, plain, direction = e.table(), torch.stack(rows), torch.randn(3, 6).double()
+    assert_close(ours, plain)
+    assert_close(*(torch.autograd.grad(table, [*e.parameters()], direction) for table in (ours, plain)))
+
+
+@pytest.mark.parametrize("space", [" ", "Ġ", "▁"])
+def test_walked_is_walk_under_its_space_capital_and_slot_and_no_two_tokens_are_alike(space, forest):
+    e = FactoredEmbedding.from_vocab([token.replace(" ", space) for token in TOKENS], forest, 8, rank=1)
+    found = members(e)
+    assert (found["root", "walk"], found["root", "mouse"]) == ([0, 1, 2], [5, 6])
+    assert found["slot", "verb.past"] == found["ed>"] == [1, 2, 3, 4] and "lke" not in found
+    assert e.applies[:3].tolist() == [[True, False, False], [True, True, True], [False, False, True]]
+    torch.nn.init.normal_(e.E)
+    assert len(e.table().unique(dim=0)) == len(TOKENS)
+
+
+def test_the_null_changes_the_roots_of_inflected_tokens_and_nothing_else(tokens, forest):
+    true, null = (build(arm, tokens, forest).embedding for arm in ("best", "best-shuf"))
+    a, b = members(true), members(null)
+    assert a.keys() == b.keys() and {part[0] for part in a if a[part] != b[part]} == {"root"}
+    moved = [i for part in a for i in a[part] if i not in b[part]]
+    assert true.applies[moved, -1].all() and len(moved) > 0.9 * true.n_inflected
+    assert torch.equal(true.applies, null.applies)
+
+
+def test_each_ablation_lacks_its_own_part_and_keeps_the_trunk_of_the_baseline(tokens, forest):
+    def kinds(model):
+        found = {"runs" if isinstance(part, str) else part[0] for part in model.embedding.row}
+        return found | ({"operators"} if model.embedding.U.numel() else set())
+
+    models, baseline = {arm: build(arm, tokens, forest) for arm in FAMILY}, build("bpe-trained", tokens, {})
+    assert {arm: kinds(models["best"]) - kinds(models[arm]) for arm in FAMILY[2:]} == {
+        "best-nodict": {"slot", "class"},
+        "best-nospell": {"runs", "first", "last"},
+        "best-noown": {"own"},
+        "best-noops": {"operators"},
+    }
+    assert models["best-nodict"].embedding.n_inflected == 0
+    for model in models.values():
+        assert_close(model.blocks.state_dict(), baseline.blocks.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="unknown part"):
+        FactoredEmbedding.from_vocab(tokens, forest, 8, without=["spellings"])
+
+
+def test_the_family_trains_apart_and_folds_to_a_plain_table(flags):
+    assert len({train.main([*flags, f"--arm={arm}", f"--out={arm}"])["bits_per_char"] for arm in FAMILY}) == len(FAMILY)
+    _, (trained, folded) = checkpoint.load(Path("best"), "model", "folded")
+    assert trained["embedding.U"].any()
+    assert {name: w.shape for name, w in folded.items() if "embedding" in name} == {"embedding.weight": (800, 32)}
+
+
+def test_the_preset_gives_each_arm_its_rate_and_both_the_same_compute():
+    best, baseline = (vars(train.configure(["--preset=cpu", f"--arm={arm}"])) for arm in ("best", "bpe-trained"))
+    assert {key for key in best if best[key] != baseline[key]} == {"arm", "table_lr", "rank"}
+    assert train.configure(["--preset=cpu", "--arm=best", "--table_lr=0.5"]).table_lr == 0.5
+
+
+def test_the_bits_of_the_kinds_add_up_to_the_runs_own_difference(flags, capsys):
+    best, baseline = (train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in ("best", "bpe-trained"))
+    capsys.readouterr()
+    savings.main(["--device=cpu"])
+    *parts, whole = (float(line.split(" | ")[2]) for line in capsys.readouterr().out.splitlines()[4:9])
+    assert [sum(parts), whole] == pytest.approx([best - baseline] * 2, abs=2e-4) and all(parts)
+    kinds = savings.kinds_of([" Walked", " Paris", " quokka", " the"], np.array([1, 1, 49, 50]))
+    assert [savings.KINDS[kind] for kind in kinds] == ["inflected", "capitalised", "rare", "other"]
+    train.main([*flags, "--arm=free"])
+    for names, cause in ("best,free", "different tokens"), ("best,affine", "no two runs"):
+        with pytest.raises(cli.InputError, match=cause):
+            savings.main([f"--arms={names}", "--device=cpu"])
