@@ -128,17 +128,18 @@ def watched(ids, layers, logits_of, seen):
         hook = cut.register_forward_hook(
             lambda layer, args, _, table=table: table[args[0]] if layer is embedding else args[0] @ table.T
         )
-        gradients = torch.autograd.grad(logits_of().square().sum(), [embedding.d, embedding.U, embedding.V])
+        gradients = torch.autograd.grad(logits_of().square().sum(), list(embedding.parameters()))
         assert all(gradient.any() for gradient in gradients)
         hook.remove()
     assert embedding.U.any()
     seen.append(logits_of())
 
 
-def test_the_nanogpt_snippet_trains_the_operators_and_saves_a_plain_model():
+@pytest.mark.parametrize("table", ["AffineEmbedding", "FactoredEmbedding"])
+def test_the_nanogpt_snippet_trains_the_operators_and_saves_a_plain_model(table):
     model, x, seen = Nano(len(WORDS)), torch.tensor([[0, 1, 4, 2]]), []
     batches = watched((x, x.flip(1)), lambda: (model.transformer.wte, model.lm_head), lambda: model(x, x)[0], seen)
-    exec(NANOGPT, {"model": model, "tokens": WORDS, "batches": batches})
+    exec(NANOGPT.replace("AffineEmbedding", table), {"model": model, "tokens": WORDS, "batches": batches})
     plain = Nano(len(WORDS))
     plain.load_state_dict(torch.load("model.pt", weights_only=True))
     assert_close(plain(x, x)[0], *seen)
