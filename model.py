@@ -276,7 +276,7 @@ class FactoredEmbedding(ComputedEmbedding):
     token's own. A step moves them all, so they want a third of a free table's learning rate.
     """
 
-    applies: Tensor  # [V, 3 * rank] true where a column of U and V belongs to an operator that the token has
+    applies: Tensor  # [V, 3 * rank] 1 where a row of U and V belongs to an operator that the token has
 
     @classmethod
     def from_vocab(
@@ -320,24 +320,26 @@ class FactoredEmbedding(ComputedEmbedding):
         for i, own in enumerate(parts):
             for part, weight in own.items():
                 members[part][i] = weight
-        rows: dict[tuple[int, ...], int] = {}  # parts of the very same tokens would learn alike, so they share a row
-        self.row = {part: rows.setdefault(tuple(own), len(rows)) for part, own in members.items()}
+        sets = list(dict.fromkeys(map(tuple, members.values())))  # parts of the very same tokens share a row
+        random.Random(0).shuffle(sets)  # or the common parts come first, and one thread sums most of the gradient
+        rows = {own: i for i, own in enumerate(sets)}
+        self.row = {part: rows[tuple(own)] for part, own in members.items()}
         entries: dict[tuple[int, int], float] = defaultdict(float)
         for part, own in members.items():
             for i, weight in own.items():
                 entries[i, self.row[part]] += weight
         (token, row), weights = torch.tensor([*entries]).T, torch.tensor([*entries.values()])
         self.bags, self.transposed = Bags(token, row, weights), Bags(row, token, weights)
-        self.register_buffer("applies", operators.repeat_interleave(rank, 1))
+        self.register_buffer("applies", operators.repeat_interleave(rank, 1).float())
         roots = [i for part, i in self.row.items() if part[0] == "root"]  # all other vectors start at zero
-        self.n_roots, V = len(roots), STD * torch.randn(dim, self.applies.shape[1])
+        self.n_roots, V = len(roots), STD * torch.randn(dim, self.applies.shape[1]).T.contiguous()
         self.E = nn.Parameter(torch.zeros(len(rows), dim))  # [rows, d]
         self.E.data[roots] = STD * torch.randn(len(roots), dim)
-        self.U, self.V = nn.Parameter(torch.zeros_like(V)), nn.Parameter(V)
+        self.U, self.V = nn.Parameter(torch.zeros_like(V)), nn.Parameter(V)  # [3 * rank, d]: transposed, for speed
 
     def table(self) -> Tensor:
         x = BagSum.apply(self.E, self.bags, self.transposed).to(product_dtype(self.E))
-        return torch.addmm(x, x @ self.V * self.applies, self.U.T).to(self.E.dtype)
+        return torch.addmm(x, (x @ self.V.T).mul_(self.applies.to(x.dtype)), self.U).to(self.E.dtype)
 
 
 class TiedHead(nn.Module):

@@ -44,7 +44,7 @@ def test_the_table_and_its_gradients_are_the_formulas():
     rows = []
     for own, has in zip(parts, operators, strict=True):
         x = sum(weight * e.E[e.row[part]] for part, weight in own.items())
-        rows.append(x + sum(U @ V.T @ x for U, V, on in zip(e.U.split(2, 1), e.V.split(2, 1), has, strict=True) if on))
+        rows.append(x + sum(U.T @ V @ x for U, V, on in zip(e.U.split(2), e.V.split(2), has, strict=True) if on))
     ours, plain, direction = e.table(), torch.stack(rows), torch.randn(3, 6).double()
     assert_close(ours, plain)
     assert_close(*(torch.autograd.grad(table, [*e.parameters()], direction) for table in (ours, plain)))
