@@ -25,6 +25,7 @@ import build_dictionary
 import checkpoint
 import cli
 import corpus
+import hardware
 import tokenize_words
 import train
 from arms import ARMS, load_prior
@@ -62,11 +63,13 @@ def plan(cfg: cli.Config, names: list[str], rung: int, rest: list[str]) -> tuple
             load_prior(common, fitted.tokens, splits["train"].sha256)
     first, *others = tokens
     counts = "".join(f"   {kind} tokens {tokens[kind]:,}  {tokens[kind] / tokens[first]:.3f}x" for kind in others)
+    with hardware.start(common.device, common.dtype) as machine:  # only runs alike in these pair, so each has its own
+        where = "{device}-{dtype}".format_map(machine.describe())
     found = []
     for seed in range(cfg.first_seed, cfg.first_seed + cfg.seeds):
         for name in names:
             flags = [*rest, f"--paras={rung}", f"--arm={name}", f"--seed={seed}"]
-            found.append(Run(train.name_run(train.configure(flags), splits), flags, hashes[name]))
+            found.append(Run(f"{train.name_run(train.configure(flags), splits)}-{where}", flags, hashes[name]))
     return [
         "",
         f"--- {splits['train'].paragraphs:,} paragraphs ---",

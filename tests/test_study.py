@@ -135,6 +135,9 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
     write_lines(Path("other.json"), ['{"parent": {}}'])
     with pytest.raises(cli.InputError, match="another dictionary"):
         sweep.main([*argv, "--dictionary=other.json"])
+    other = "bf16" if list(Path("real").glob("*-fp32.json")) else "fp32"
+    with pytest.raises(pytest.fail.Exception, match="trained again"):  # the finished runs would not pair with these
+        sweep.main([*argv, f"--dtype={other}"])
 
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):
