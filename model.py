@@ -1,5 +1,7 @@
 """A GPT, and an embedding table in which `walked` is E_walk + d_past + U_past (V_past^T E_walk).
 
+FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
+
 This file needs only torch. To use it on its own:
 
     import torch
@@ -12,8 +14,6 @@ This file needs only torch. To use it on its own:
     model(ids[:, :-1], targets=ids[:, 1:]).backward()  # with targets it returns the loss: train as usual
     plain = model.fold()  # the same model over an ordinary nn.Embedding
     logits = plain(ids)  # [1, 6, 5]
-
-FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
 """
 
 import copy
