@@ -130,12 +130,16 @@ def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
             yield name, [paired.estimate(column) for column in columns if not any(map(math.isnan, column))]
 
 
+def times(multiple: Estimate) -> str:
+    return f"{multiple.mean:.2f}" + (f" ± {multiple.margin:.2f}" if multiple.n > 1 else "")
+
+
 def compute_rows(groups: Groups) -> Iterator[Row]:
     for name, (slope, *worth) in worths(groups, LEX[0]):
         claim, n = "6. Operator tokens are worth 2.0x compute", str(slope.n)
         yield [claim, "bits/char per doubling", "0.0540", str(slope), n, name, ""]
         if worth:
-            parameters, compute = (str(multiple).lstrip("+") for multiple in worth)
+            parameters, compute = map(times, worth)
             low, high = worth[1].bounds
             yield [claim, "x parameters", "2.04", parameters, n, name, ""]
             yield [claim, "x compute, head included", "2.00", compute, n, name, word(low > 1 and high >= 2, high < 2)]
@@ -143,7 +147,7 @@ def compute_rows(groups: Groups) -> Iterator[Row]:
 
 def best_table(groups: Groups) -> list[str]:
     rows = [
-        ["`best`", str(slope), str(worth[0]).lstrip("+") if worth else "no slope", str(slope.n), name]
+        ["`best`", str(slope), times(worth[0]) if worth else "no slope", str(slope.n), name]
         for name, (slope, *worth) in worths(groups, "best")
     ]
     header = "arm, the baseline's bits/char per doubling, x trunk parameters, seeds, setting"

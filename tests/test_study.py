@@ -108,8 +108,8 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert found["`linear` - `free`"] == ("", "not run")
     assert found["`lex-v6` - `bpe-trained`, one-cycle less constant"] == ("+0.1000", "does not hold")
     assert found["`lex-v6` - `bpe-trained`, small corpus less large"] == ("-0.0500", "holds")
-    assert "| x parameters | 2.04 | 2.001" in text and found["x compute, head included"][1] == "does not hold"
-    assert "| `best` | +0.1000 ± 0.0000 | 1.4142 ± 0.0000 | " in text
+    assert "| x parameters | 2.04 | 2.00 ± " in text and found["x compute, head included"][1] == "does not hold"
+    assert "| `best` | +0.1000 ± 0.0000 | 1.41 ± 0.00 | " in text
     assert text.startswith("Mine.\n") and "stale" not in text
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
 
