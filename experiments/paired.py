@@ -30,6 +30,7 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("deriv-aff", "affine"),
     ("deriv-rot", "affine"),
     ("deriv-aff", "deriv-shuf"),
+    ("lex-v6", "free"),
     ("lex-v6", "bpe-trained"),
     ("lex-v3", "lex-v6"),
     ("proto-frozen", "free"),
@@ -130,7 +131,7 @@ def per_doubling(small: float, large: float, small_trunk: float, large_trunk: fl
 def worth(gain: float, doubling: float, token_ratio: float, head_share: float = 0) -> tuple[float, float]:
     """A gain as the multiples of parameters and of compute that the baseline would need to match it.
 
-    The head's share of the FLOPs does not grow with the trunk. The original study leaves it out.
+    `head_share` of the FLOPs stays as it is, as when a trunk grows only in depth. The original study leaves it out.
     """
     parameters = 2 ** (gain / doubling)
     return parameters, (parameters * (1 - head_share) + head_share) / token_ratio

@@ -32,9 +32,7 @@ out = ""  # the page to write, with its plots beside it; by default docs/RESULTS
 
 ROOT = Path(train.__file__).parent
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
-NOTHING = (
-    0.005  # bits/char: "adds nothing" holds if the interval rules out a gain of this, half the study's from sharing
-)
+NOTHING = 0.005  # bits/char: "adds nothing" holds if the interval rules out this gain, half the study's from sharing
 LOWER, HIGHER, NO_LOWER = "lower", "higher", "no lower"
 CLAIMS = [  # (claim, first arm, second arm, what the study says of the first, the study's figure)
     ("1. Words beat BPE", "free", "bpe", LOWER, "-0.119"),
@@ -50,13 +48,7 @@ CLAIMS = [  # (claim, first arm, second arm, what the study says of the first, t
 ]
 BASELINE = "bpe-trained"
 LEX = "lex-v6", BASELINE
-GAINS = [
-    ("affine", "free"),
-    ("affine", "shufroot"),
-    ("shufroot", "free"),
-    LEX,
-    ("best", BASELINE),
-]  # plotted against corpus size
+GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), LEX, ("best", BASELINE)]  # by corpus size
 
 Groups = dict[str, list[Result]]  # a setting's label -> its runs
 Row = list[str]  # claim, measure, the study's figure, ours, seeds, setting, verdict
@@ -101,9 +93,10 @@ def word(holds: bool, fails: bool) -> str:
 
 def apart_in(groups: Groups, *keys: str) -> Iterator[tuple[str, list[Result], list[Result]]]:
     """Ordered pairs of settings that differ in some of these keys, and in nothing else."""
-    for (name, a), (other, b) in permutations(groups.items(), 2):
-        if set() < paired.differing(a[0], b[0]) <= set(keys):
-            yield f"{name} against {other}", a, b
+    for (name, a), (_, b) in permutations(groups.items(), 2):
+        if set() < (apart := paired.differing(a[0], b[0])) <= set(keys):
+            flags = " ".join(f"--{key}={value}" for key, value in b[0]["config"].items() if key in apart)
+            yield f"{name} against {flags or format(b[0]['paragraphs'], ',')}", a, b
 
 
 def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
@@ -117,14 +110,16 @@ def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
         for seed, gap in paired.differences(small, arm, BASELINE).items():
             if seed in big and big[seed]["parameters"]["trunk"] > base[seed]["parameters"]["trunk"]:
                 a, b = base[seed], big[seed]
-                slope = paired.per_doubling(
-                    *(r["bits_per_char"] for r in (a, b)), *(r["parameters"]["trunk"] for r in (a, b))
-                )
-                trunk = checkpoint.trunk_of(a["config"])
-                head = 1 - step.flops_per_token(trunk, 0) / step.flops_per_token(trunk, a["vocab_size"])
+                scores = a["bits_per_char"], b["bits_per_char"]
+                slope = paired.per_doubling(*scores, *(r["parameters"]["trunk"] for r in (a, b)))
+                # A wider trunk widens the head too, so compute has a slope of its own.
+                costs = (step.flops_per_token(checkpoint.trunk_of(r["config"]), r["vocab_size"]) for r in (a, b))
                 spent = [r["flops"] * r["best_step"] / r["steps"] for r in (own[seed], a)]  # on the tested weights
-                ratio = spent[0] / spent[1]
-                found.append((slope, *(paired.worth(-gap, slope, ratio, head) if slope > 0.001 else (math.nan,) * 2)))
+                parameters = compute = math.nan
+                if slope > 0.001:
+                    parameters = paired.worth(-gap, slope, 1)[0]
+                    compute = paired.worth(-gap, paired.per_doubling(*scores, *costs), spent[0] / spent[1])[1]
+                found.append((slope, parameters, compute))
         if found:
             columns = zip(*found, strict=True)
             yield name, [paired.estimate(column) for column in columns if not any(map(math.isnan, column))]
@@ -143,6 +138,8 @@ def compute_rows(groups: Groups) -> Iterator[Row]:
             low, high = worth[1].bounds
             yield [claim, "x parameters", "2.04", parameters, n, name, ""]
             yield [claim, "x compute, head included", "2.00", compute, n, name, word(low > 1 and high >= 2, high < 2)]
+        else:
+            yield [claim, "x compute, head included", "2.00", "no slope", n, name, word(False, False)]
 
 
 def best_table(groups: Groups) -> list[str]:
@@ -181,7 +178,10 @@ def claim_rows(groups: Groups) -> list[Row]:
     for claim, first, second, says, figure in CLAIMS:
         start = [claim, f"`{first}` - `{second}`", figure]
         found = {name: gap for name, runs in groups.items() if (gap := contrast(runs, first, second))}
-        rows += [[*start, str(gap), str(gap.n), name, verdict(gap, says)] for name, gap in found.items()]
+        seeds = {name: gap.n for name, gap in found.items()}
+        for name, gap in found.items():  # of one setting in two precisions, that with more seeds speaks
+            if gap.n == max(n for other, n in seeds.items() if other.rpartition(" (")[0] == name.rpartition(" (")[0]):
+                rows.append([*start, str(gap), str(gap.n), name, verdict(gap, says)])
         rows += [] if found else [[*start, "", "0", "", "not run"]]
     rows += [*compute_rows(groups)] or [
         ["6. Operator tokens are worth 2.0x compute", "x compute", "2.00", "", "0", "", "not run"]
@@ -228,14 +228,13 @@ def plot(groups: Groups, folder: Path) -> list[str]:
     }
     if not found:
         return []
-    pairs, names = (
-        [p for p in paired.CONTRASTS if any(p == q for _, q in found)],
-        list(dict.fromkeys(n for n, _ in found)),
-    )
-    axes = Figure((8, 1.4 + 0.25 * len(found)), layout="constrained").subplots()
+    shown = {key: gap for key, gap in found.items() if " --" not in key[0]} or found  # at a preset's own values
+    pairs = [p for p in paired.CONTRASTS if any(p == q for _, q in shown)]
+    names = list(dict.fromkeys(n for n, _ in shown))
+    axes = Figure((8, 1.4 + 0.25 * len(shown)), layout="constrained").subplots()
     for i, name in enumerate(names):
         points = [
-            (gap.mean, pairs.index(p) + 0.6 * i / len(names), gap.margin) for (n, p), gap in found.items() if n == name
+            (gap.mean, pairs.index(p) + 0.6 * i / len(names), gap.margin) for (n, p), gap in shown.items() if n == name
         ]
         x, y, margins = zip(*points, strict=True)
         axes.errorbar(x, y, xerr=margins, fmt="o", capsize=3, label=name)
@@ -244,13 +243,13 @@ def plot(groups: Groups, folder: Path) -> list[str]:
     axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm", ylim=(len(pairs) - 0.3, -0.7))
     drawn = {"differences.png": axes}
 
-    curves = defaultdict(list)  # the same contrast and setting, over corpus sizes
+    curves: dict[str, list[tuple[int, float, float]]] = defaultdict(list)  # a contrast in a setting, by size
     for (name, pair), gap in found.items():
         if pair in GAINS:
             curves[f"{pair[0]} - {pair[1]}, {name.partition(', ')[2]}"].append(
                 (groups[name][0]["paragraphs"], gap.mean, gap.margin)
             )
-    if any(len(points) > 1 for points in curves.values()):
+    if curves := {name: points for name, points in curves.items() if len(points) > 1}:
         axes = drawn["gain.png"] = Figure((8, 5), layout="constrained").subplots()
         for name, points in curves.items():
             x, y, margins = zip(*points, strict=True)

@@ -14,8 +14,10 @@ import report
 import sweep
 from conftest import ROOT, SHARED, write_lines
 
+import checkpoint
 import cli
 import corpus
+import step
 import train
 
 STUDY = {"free": [2.0220, 2.0314, 2.0211], "affine": [2.0143, 2.0163, 2.0114], "shufroot": [2.0222, 2.0186, 2.0227]}
@@ -112,6 +114,26 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert "| `best` | +0.1000 ± 0.0000 | 1.41 ± 0.00 | " in text
     assert text.startswith("Mine.\n") and "stale" not in text
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
+
+
+def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make):
+    flat = {"bpe-trained": [2.0, 2.0], "lex-v6": [1.9, 1.8]}
+    many, few = make(STUDY | flat) + make(flat, trunk=4000, n_layer=4), make({"free": [2.0], "affine": [2.5]})
+    for result in few:
+        result["hardware"]["dtype"] = "other"
+    rows = report.claim_rows(report.group(many + few))
+    assert [row[4] for row in rows if row[1] == "`affine` - `free`"] == ["3"]
+    (compute,) = (row for row in rows if row[1].startswith("x compute"))
+    assert (compute[3], compute[6]) == ("no slope", "not resolved at this size")
+    assert compute[5].endswith(") against --n_layer=4")
+
+
+def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(make):
+    small = make({"bpe-trained": [2.0], "lex-v6": [1.9]}, n_embd=32)
+    large = make({"bpe-trained": [1.9]}, trunk=4000, n_embd=64)
+    ((_, (_, parameters, compute)),) = report.worths(report.group(small + large), "lex-v6")
+    narrow, wide = (step.flops_per_token(checkpoint.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
+    assert (parameters.mean, compute.mean) == pytest.approx((4, wide / narrow)) and wide > 2 * narrow
 
 
 def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys, monkeypatch):
