@@ -32,6 +32,7 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("deriv-aff", "deriv-shuf"),
     ("lex-v6", "free"),
     ("lex-v6", "bpe-trained"),
+    ("lex-v3", "bpe-trained"),
     ("lex-v3", "lex-v6"),
     ("proto-frozen", "free"),
     ("proto", "free"),
