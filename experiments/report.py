@@ -11,13 +11,14 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import paired
+import plots
 import published
 from paired import Estimate, Result
 
@@ -79,6 +80,16 @@ def group(runs: Iterable[Result]) -> Groups:
 def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
     found = paired.differences(runs, first, second)
     return paired.estimate(found.values()) if found else None
+
+
+def contrasts(groups: Groups, first: str, second: str) -> dict[str, Estimate]:
+    """A difference in each setting that has it. Of one setting in two precisions, that with more seeds speaks."""
+    found = {name: gap for name, runs in groups.items() if (gap := contrast(runs, first, second))}
+    own = {name: next(run for run in groups[name] if run["arm"] == first) for name in found}
+    for a, b in permutations(own, 2):
+        if {a, b} <= found.keys() and found[a].n < found[b].n and paired.differing(own[a], own[b]) == {"dtype"}:
+            del found[a]
+    return found
 
 
 def verdict(found: Estimate, says: str) -> str:
@@ -177,11 +188,8 @@ def claim_rows(groups: Groups) -> list[Row]:
     rows = []
     for claim, first, second, says, figure in CLAIMS:
         start = [claim, f"`{first}` - `{second}`", figure]
-        found = {name: gap for name, runs in groups.items() if (gap := contrast(runs, first, second))}
-        seeds = {name: gap.n for name, gap in found.items()}
-        for name, gap in found.items():  # of one setting in two precisions, that with more seeds speaks
-            if gap.n == max(n for other, n in seeds.items() if other.rpartition(" (")[0] == name.rpartition(" (")[0]):
-                rows.append([*start, str(gap), str(gap.n), name, verdict(gap, says)])
+        found = contrasts(groups, first, second)
+        rows += [[*start, str(gap), str(gap.n), name, verdict(gap, says)] for name, gap in found.items()]
         rows += [] if found else [[*start, "", "0", "", "not run"]]
     rows += [*compute_rows(groups)] or [
         ["6. Operator tokens are worth 2.0x compute", "x compute", "2.00", "", "0", "", "not run"]
@@ -189,7 +197,8 @@ def claim_rows(groups: Groups) -> list[Row]:
     rows += [*trend_rows(groups)] or [
         ["7. The gain depends on schedule and corpus", "change in the gain", "-0.056", "", "0", "", "not run"]
     ]
-    return sorted(rows, key=lambda row: row[0])
+    bounded = {row[1] for row in rows if int(row[4]) > 1}  # one seed is listed only where nothing else answers
+    return sorted((row for row in rows if int(row[4]) > 1 or row[1] not in bounded), key=lambda row: row[0])
 
 
 def markdown(header: str, rows: Iterable[Sequence[str]]) -> list[str]:
@@ -218,50 +227,23 @@ def setting_tables(name: str, runs: list[Result]) -> list[str]:
 
 def plot(groups: Groups, folder: Path) -> list[str]:
     """Draw what has two seeds or more, and return the lines that show it."""
-    from matplotlib.figure import Figure
-
     found = {
-        (name, pair): gap
-        for name, runs in groups.items()
-        for pair in paired.CONTRASTS
-        if (gap := contrast(runs, *pair)) and gap.n > 1
+        (name, pair): gap for pair in paired.CONTRASTS for name, gap in contrasts(groups, *pair).items() if gap.n > 1
     }
     if not found:
         return []
-    shown = {key: gap for key, gap in found.items() if " --" not in key[0]} or found  # at a preset's own values
-    pairs = [p for p in paired.CONTRASTS if any(p == q for _, q in shown)]
-    names = list(dict.fromkeys(n for n, _ in shown))
-    axes = Figure((8, 1.4 + 0.25 * len(shown)), layout="constrained").subplots()
-    for i, name in enumerate(names):
-        points = [
-            (gap.mean, pairs.index(p) + 0.6 * i / len(names), gap.margin) for (n, p), gap in shown.items() if n == name
-        ]
-        x, y, margins = zip(*points, strict=True)
-        axes.errorbar(x, y, xerr=margins, fmt="o", capsize=3, label=name)
-    axes.axvline(0, color="grey", linewidth=1)
-    axes.set_yticks(range(len(pairs)), [f"{a} - {b}" for a, b in pairs])
-    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm", ylim=(len(pairs) - 0.3, -0.7))
-    drawn = {"differences.png": axes}
+    usual = {(name, pair): gap for (name, pair), gap in found.items() if not any(map(paired.departures, groups[name]))}
+    plots.differences(usual or found, folder / "differences.png")
+    lines = ["", "![Differences between arms, paired by seed](differences.png)"]
 
-    curves: dict[str, list[tuple[int, float, float]]] = defaultdict(list)  # a contrast in a setting, by size
-    for (name, pair), gap in found.items():
-        if pair in GAINS:
-            curves[f"{pair[0]} - {pair[1]}, {name.partition(', ')[2]}"].append(
-                (groups[name][0]["paragraphs"], gap.mean, gap.margin)
-            )
+    curves: dict[str, dict[int, Estimate]] = defaultdict(dict)
+    for (name, runs), (first, second) in product(groups.items(), GAINS):
+        if (gap := contrast(runs, first, second)) and gap.n > 1:
+            curves[f"{first} - {second}, {name.partition(', ')[2]}"][runs[0]["paragraphs"]] = gap
     if curves := {name: points for name, points in curves.items() if len(points) > 1}:
-        axes = drawn["gain.png"] = Figure((8, 5), layout="constrained").subplots()
-        for name, points in curves.items():
-            x, y, margins = zip(*points, strict=True)
-            axes.errorbar(x, y, margins, marker="o", capsize=3, label=name)
-        axes.axhline(0, color="grey", linewidth=1)
-        axes.set(xscale="log", xlabel="training paragraphs", ylabel="bits/char, with 95% intervals")
-    for name, axes in drawn.items():
-        figure = axes.get_figure(root=True)
-        assert figure
-        figure.legend(loc="outside upper center", frameon=False)
-        figure.savefig(folder / name, dpi=110)
-    return [line for name in drawn for line in ("", f"![Differences between arms, paired by seed]({name})")]
+        plots.by_size(curves, folder / "gain.png")
+        lines += ["", "![Differences between arms against the size of the corpus](gain.png)"]
+    return lines
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import paired
+import plots
 import published
 import pytest
 import report
@@ -126,6 +127,26 @@ def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make):
     (compute,) = (row for row in rows if row[1].startswith("x compute"))
     assert (compute[3], compute[6]) == ("no slope", "not resolved at this size")
     assert compute[5].endswith(") against --n_layer=4")
+
+
+def test_one_seed_is_listed_only_where_nothing_else_answers(make):
+    one = make({"free": [2.0], "affine": [2.5], "linear": [2.1]}, table_lr=0.5)
+    seeds = [(row[1], row[4]) for row in report.claim_rows(report.group(make(STUDY) + one))]
+    assert ("`linear` - `free`", "1") in seeds and ("`affine` - `free`", "1") not in seeds
+
+
+def test_the_plot_shows_a_presets_own_values_and_is_not_flattened_by_a_far_one(make, monkeypatch):
+    def runs(scores, *flags):
+        return make(scores, **vars(train.configure(["--preset=cpu", *flags])))
+
+    drawn = []
+    monkeypatch.setattr(plots, "save", lambda axes, path: drawn.append(axes))
+    results = runs(STUDY | {"proto-frozen": [3.2, 3.3]}) + runs({"free": [2, 2], "linear": [2, 2.1]}, "--lr=0.5")
+    report.plot(report.group(results), Path())
+    (axes,) = drawn
+    rows = [tick.get_text() for tick in axes.get_yticklabels()]
+    assert rows == ["affine - free", "affine - shufroot", "shufroot - free", "proto-frozen - free"]
+    assert max(map(abs, axes.get_xlim())) < 0.05 and axes.texts[0].get_text().startswith(" +1.2233")
 
 
 def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(make):

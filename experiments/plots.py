@@ -1,0 +1,56 @@
+"""The plots of the report. matplotlib is imported only when there is something to draw."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paired import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+FAR = 0.25  # bits/char: a larger difference would flatten the others, so it is written and not drawn
+
+
+def blank(height: float) -> "Axes":
+    from matplotlib.figure import Figure
+
+    return Figure((8, height), layout="constrained").subplots()
+
+
+def save(axes: "Axes", path: Path) -> None:
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.legend(loc="outside upper center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def differences(found: dict[tuple[str, tuple[str, str]], Estimate], path: Path) -> None:
+    """A row for each difference between two arms, in the colour of its setting."""
+    names = sorted({name for name, _ in found})
+    axes = blank(1.4 + 0.22 * len(found))
+    axes.axvline(0, color="grey", linewidth=1)
+    for i, name in enumerate(names):
+        axes.plot([], [], "o", color=f"C{i}", label=name)
+    for row, ((name, _), gap) in enumerate(found.items()):
+        colour = f"C{names.index(name)}"
+        if abs(gap.mean) > FAR:
+            axes.text(0, row, f" {gap}, off the scale", color=colour, va="center")
+        else:
+            axes.errorbar(gap.mean, row, xerr=gap.margin, fmt="o", capsize=3, color=colour)
+    axes.set_yticks(range(len(found)), [f"{first} - {second}" for _, (first, second) in found])
+    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm", ylim=(len(found) - 0.3, -0.7))
+    save(axes, path)
+
+
+def by_size(curves: dict[str, dict[int, Estimate]], path: Path) -> None:
+    """A line for each difference, over the training paragraphs."""
+    axes = blank(5)
+    axes.axhline(0, color="grey", linewidth=1)
+    for name, points in curves.items():
+        means, margins = [gap.mean for gap in points.values()], [gap.margin for gap in points.values()]
+        axes.errorbar(list(points), means, margins, marker="o", capsize=3, label=name)
+    axes.set(xscale="log", xlabel="training paragraphs", ylabel="bits/char, with 95% intervals")
+    sizes = sorted({size for points in curves.values() for size in points})
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.set_xticks([], minor=True)
+    save(axes, path)
