@@ -68,6 +68,20 @@ def estimate(values: Iterable[float]) -> Estimate:
     return Estimate(fmean(found), stdev(found) if len(found) > 1 else math.nan, len(found))
 
 
+class Multiple(Estimate):
+    """A geometric mean. Its `sd` and `margin` are in doublings, so its interval stays above 0."""
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        doublings = min(self.margin, 1000)  # a float ends at 2 ** 1024
+        return self.mean / 2**doublings, self.mean * 2**doublings
+
+
+def multiple(values: Iterable[float]) -> Multiple:
+    doublings = estimate(map(math.log2, values))
+    return Multiple(2**doublings.mean, doublings.sd, doublings.n)
+
+
 def load(path: Path) -> Result:
     try:
         result = json.loads(path.read_text(encoding="utf-8-sig"))

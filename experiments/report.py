@@ -132,12 +132,14 @@ def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
                     compute = paired.worth(-gap, paired.per_doubling(*scores, *costs), spent[0] / spent[1])[1]
                 found.append((slope, parameters, compute))
         if found:
-            columns = zip(*found, strict=True)
-            yield name, [paired.estimate(column) for column in columns if not any(map(math.isnan, column))]
+            slopes, *multiples = zip(*found, strict=True)
+            mean = paired.estimate(slopes)
+            flat = any(map(math.isnan, multiples[0])) or (mean.n > 1 and mean.bounds[0] <= 0)  # a gain is divided by it
+            yield name, [mean, *([] if flat else map(paired.multiple, multiples))]
 
 
 def times(multiple: Estimate) -> str:
-    return f"{multiple.mean:.2f}" + (f" ± {multiple.margin:.2f}" if multiple.n > 1 else "")
+    return f"{multiple.mean:.2f}" + (" ({:.2f} to {:.2f})".format(*multiple.bounds) if multiple.n > 1 else "")
 
 
 def compute_rows(groups: Groups) -> Iterator[Row]:

@@ -111,15 +111,25 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert found["`linear` - `free`"] == ("", "not run")
     assert found["`lex-v6` - `bpe-trained`, one-cycle less constant"] == ("+0.1000", "does not hold")
     assert found["`lex-v6` - `bpe-trained`, small corpus less large"] == ("-0.0500", "holds")
-    assert "| x parameters | 2.04 | 2.00 ± " in text and found["x compute, head included"][1] == "does not hold"
-    assert "| `best` | +0.1000 ± 0.0000 | 1.41 ± 0.00 | " in text
+    assert (
+        "| x parameters | 2.04 | 2.00 (1.98 to 2.02) |" in text
+        and found["x compute, head included"][1] == "does not hold"
+    )
+    assert "| `best` | +0.1000 ± 0.0000 | 1.41 (1.41 to 1.41) | " in text
     assert text.startswith("Mine.\n") and "stale" not in text
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
 
 
-def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make):
-    flat = {"bpe-trained": [2.0, 2.0], "lex-v6": [1.9, 1.8]}
-    many, few = make(STUDY | flat) + make(flat, trunk=4000, n_layer=4), make({"free": [2.0], "affine": [2.5]})
+def test_a_multiple_has_its_interval_in_doublings():
+    found, margin = paired.multiple([1, 2, 4]), 4.303 / 3**0.5
+    assert (found.mean, *found.bounds) == pytest.approx((2, 2 ** (1 - margin), 2 ** (1 + margin)), rel=1e-3)
+
+
+@pytest.mark.parametrize("wider", [[2.0, 2.0], [1.99, 1.9]], ids=["flat", "not told from flat"])
+def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make, wider):
+    many = make(STUDY | {"bpe-trained": [2.0, 2.0], "lex-v6": [1.9, 1.8]})
+    many += make({"bpe-trained": wider}, trunk=4000, n_layer=4)
+    few = make({"free": [2.0], "affine": [2.5]})
     for result in few:
         result["hardware"]["dtype"] = "other"
     rows = report.claim_rows(report.group(many + few))
