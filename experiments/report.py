@@ -22,9 +22,7 @@ import plots
 import published
 from paired import Estimate, Result
 
-import checkpoint
 import cli
-import step
 import train
 from arms import ARMS
 
@@ -123,13 +121,12 @@ def worths(groups: Groups, arm: str) -> Iterator[tuple[str, list[Estimate]]]:
                 a, b = base[seed], big[seed]
                 scores = a["bits_per_char"], b["bits_per_char"]
                 slope = paired.per_doubling(*scores, *(r["parameters"]["trunk"] for r in (a, b)))
-                # A wider trunk widens the head too, so compute has a slope of its own.
-                costs = (step.flops_per_token(checkpoint.trunk_of(r["config"]), r["vocab_size"]) for r in (a, b))
-                spent = [r["flops"] * r["best_step"] / r["steps"] for r in (own[seed], a)]  # on the tested weights
+                # Compute has a slope of its own: a wider trunk widens the head too, and may reach its best step sooner.
+                spent, *costs = (r["flops"] * r["best_step"] / r["steps"] for r in (own[seed], a, b))
                 parameters = compute = math.nan
                 if slope > 0.001:
                     parameters = paired.worth(-gap, slope, 1)[0]
-                    compute = paired.worth(-gap, paired.per_doubling(*scores, *costs), spent[0] / spent[1])[1]
+                    compute = costs[0] * (costs[1] / costs[0]) ** (-gap / (scores[0] - scores[1])) / spent
                 found.append((slope, parameters, compute))
         if found:
             slopes, *multiples = zip(*found, strict=True)

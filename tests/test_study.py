@@ -36,6 +36,7 @@ def make(run):
                 result["config"] |= config | {"arm": arm, "seed": seed}
                 result["paragraphs"] = result["corpus_sha256"]["train"] = paragraphs
                 result["parameters"]["trunk"] = trunk
+                result["flops"] = step.flops_per_token(checkpoint.trunk_of(result["config"]), result["vocab_size"])
                 yield result
 
     return lambda *args, **kwargs: list(results(*args, **kwargs))
@@ -118,6 +119,16 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert "| `best` | +0.1000 ± 0.0000 | 1.41 (1.41 to 1.41) | " in text
     assert text.startswith("Mine.\n") and "stale" not in text
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
+
+
+@pytest.mark.parametrize(("best_step", "expected"), [(100, 4), (25, 2)])
+def test_a_larger_baseline_that_stops_early_costs_less_as_the_arm_does(make, best_step, expected):
+    arm, small = make({"lex-v6": [1.9], "bpe-trained": [2.0]})
+    (large,) = make({"bpe-trained": [1.8]}, trunk=4000, n_layer=4)
+    for result, flops, best in (arm, 100, 50), (small, 100, 100), (large, 400, best_step):
+        result |= {"flops": flops, "steps": 100, "best_step": best}
+    ((_, (_, _, compute)),) = report.worths(report.group([arm, small, large]), "lex-v6")
+    assert compute.mean == pytest.approx(expected)
 
 
 def test_a_multiple_has_its_interval_in_doublings():
