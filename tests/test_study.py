@@ -131,6 +131,15 @@ def test_a_larger_baseline_that_stops_early_costs_less_as_the_arm_does(make, bes
     assert compute.mean == pytest.approx(expected)
 
 
+def test_the_report_gives_the_studys_multiples_from_the_studys_figures(make):
+    arm, small = make({"lex-v6": [1.5009], "bpe-trained": [1.5564]}, trunk=1000)
+    (large,) = make({"bpe-trained": [1.5564 - 2 * 0.0540]}, trunk=4000, n_layer=4)
+    for result, flops in (arm, 1021), (small, 1000), (large, 4000):
+        result |= {"flops": flops, "steps": 100, "best_step": 100}
+    ((_, (_, *multiples)),) = report.worths(report.group([arm, small, large]), "lex-v6")
+    assert [multiple.mean for multiple in multiples] == pytest.approx([2.04, 2.00], abs=0.005)
+
+
 def test_a_multiple_has_its_interval_in_doublings():
     found, margin = paired.multiple([1, 2, 4]), 4.303 / 3**0.5
     assert (found.mean, *found.bounds) == pytest.approx((2, 2 ** (1 - margin), 2 ** (1 + margin)), rel=1e-3)
