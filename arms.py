@@ -1,68 +1,382 @@
-"""The arms: which tokens each reads, and which table it starts from."""
+"""The arms and the presets, as rows. An arm is a tokenizer, a function that builds its table, and its tuned values."""
 
-import subprocess
+import ast
+import inspect
+import os
+import random
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 import torch
+from torch import nn
+from tqdm import tqdm
 
-import checkpoint
-from cli import Config, InputError, digest, require
-from model import GPT, STD, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, free_embedding
+import cli
+import corpus
+import forests
+import hardware
+import shards
+import tokenize_words
+from cli import Config, InputError, require
+from model import GPT, STD, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, GPTConfig, free_embedding
+
+Values = dict[str, Any]  # flag -> value
+Table = ComputedEmbedding | nn.Embedding
+
+
+@dataclass(frozen=True)
+class Data:
+    """What an arm trains on."""
+
+    splits: corpus.Splits
+    forest: forests.Forest  # empty if the arm needs none
+    tokenizer: tokenize_words.Tokenizer
+    streams: dict[str, shards.Stream]
+    tokens_sha256: str
+
+
+# ---- Presets. `study` has every flag that a preset may set, and the others replace some of its values. ----
+
+STUDY = dict(trunk="gpt2", n_layer=6, n_head=6, n_embd=384, block_size=512, dropout=0.0, vocab=16000, rank=32)
+PRESETS: dict[str, Values] = {
+    "study": STUDY
+    | dict(optimizer="adamw", lr=6e-4, table_lr=0.0, muon_lr=0.02, beta2=0.999, weight_decay=0.1, grad_clip=1.0)
+    | dict(batch_size=24, windows="random", schedule="onecycle", steps=None, tflops=None, passes=2.0)
+    | dict(warmup=200, eval_every=250, patience=5),
+    "cpu": dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03),
+    "tiny": dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
+    | dict(lr=5e-3, table_lr=0.02, warmup=10, eval_every=50),
+    "small": dict(trunk="modern", n_layer=2, n_head=4, n_embd=128, block_size=128, vocab=12000, rank=16)
+    | dict(optimizer="muon", lr=3e-3, table_lr=0.03, beta2=0.99)
+    | dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0),
+}
+
+# What an arm was tuned to, by preset. At `cpu`, 1.2 passes at 12,000 tokens cost the FLOPs of one at 16,000.
+BASELINE: dict[str, Values] = {"cpu": dict(vocab=12000, passes=1.2, table_lr=0.03)}
+FACTORED: dict[str, Values] = {
+    "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
+    "small": dict(table_lr=0.012),
+}
+
+
+# ---- Tables ----
+
+
+def free(cfg: Config, data: Data) -> Table:
+    return free_embedding(data.tokenizer.vocab_size, cfg.n_embd)
+
+
+def affine(cfg: Config, data: Data, mode: str = "affine", derivation: str = "", null: bool = False) -> Table:
+    shuffle_seed = cfg.seed if null else None
+    tokens = data.tokenizer.tokens
+    return AffineEmbedding.from_vocab(tokens, data.forest, cfg.n_embd, cfg.rank, mode, shuffle_seed, derivation, False)
+
+
+def factored(cfg: Config, data: Data, null: bool = False, without: tuple[str, ...] = ()) -> Table:
+    shuffle_seed = cfg.seed if null else None
+    return FactoredEmbedding.from_vocab(data.tokenizer.tokens, data.forest, cfg.n_embd, cfg.rank, shuffle_seed, without)
+
+
+def from_bert(cfg: Config, data: Data, null: bool = False, frozen: bool = False) -> Table:
+    table = free_embedding(data.tokenizer.vocab_size, cfg.n_embd).requires_grad_(not frozen)
+    with torch.random.fork_rng(devices=[]):  # the same start, whether or not BERT has to be loaded
+        prior = load_prior(cfg, data.tokenizer.tokens, data.splits["train"])
+    plant(table.weight, prior, null)
+    return table
+
+
+# ---- Arms ----
 
 
 class Arm(NamedTuple):
-    tokenizer: str
-    forest: str = ""  # the dictionary that its tokens or its table need
-    mode: str = ""  # of AffineEmbedding, or "factored" for FactoredEmbedding; none is a free table
-    derivation: str = ""  # the mode of the derivations
-    bert: bool = False  # a free table starts from BERT's vectors
-    shuffled: bool = False  # the null: wrong roots, wrong sources of derivations, or other words' BERT vectors
-    frozen: bool = False
-    without: tuple[str, ...] = ()  # the parts that a factored table lacks
+    tokenizer: str  # its kind, in tokenize_words.py
+    table: Callable[[Config, Data], Table] = free
+    forest: str = ""  # the dictionary that its tokens or its table need: v6 is inflection, and v3 adds derivation
+    tuned: dict[str, Values] = {}
 
 
 ARMS = {
     "bpe": Arm("bpe"),
-    "bpe-trained": Arm("bpe-trained"),
+    "bpe-trained": Arm("bpe-trained", tuned=BASELINE),
     "free": Arm("word"),
-    "translate": Arm("word", "v6", "translate"),
-    "linear": Arm("word", "v6", "linear"),
-    "affine": Arm("word", "v6", "affine"),
-    "shufroot": Arm("word", "v6", "affine", shuffled=True),
-    "lex-v6": Arm("lex-v6", "v6"),
-    "lex-v3": Arm("lex-v3", "v3"),
-    "deriv-tr": Arm("word", "v3", "affine", "translate"),
-    "deriv-aff": Arm("word", "v3", "affine", "affine"),
-    "deriv-rot": Arm("word", "v3", "affine", "rotate"),
-    "deriv-shuf": Arm("word", "v3", "affine", "affine", shuffled=True),
-    "proto": Arm("word", bert=True),
-    "proto-shuf": Arm("word", bert=True, shuffled=True),
-    "proto-frozen": Arm("word", bert=True, frozen=True),
-    "best": Arm("bpe-trained", "v6", "factored"),
-    "best-shuf": Arm("bpe-trained", "v6", "factored", shuffled=True),
-    "best-nodict": Arm("bpe-trained", "", "factored"),
-    "best-nospell": Arm("bpe-trained", "v6", "factored", without=("spelling",)),
-    "best-noown": Arm("bpe-trained", "v6", "factored", without=("own",)),
-    "best-noops": Arm("bpe-trained", "v6", "factored", without=("operators",)),
+    "translate": Arm("word", partial(affine, mode="translate"), "v6"),
+    "linear": Arm("word", partial(affine, mode="linear"), "v6"),
+    "affine": Arm("word", affine, "v6"),
+    "shufroot": Arm("word", partial(affine, null=True), "v6"),
+    "lex-v6": Arm("lex-v6", free, "v6"),
+    "lex-v3": Arm("lex-v3", free, "v3"),
+    "deriv-tr": Arm("word", partial(affine, derivation="translate"), "v3"),
+    "deriv-aff": Arm("word", partial(affine, derivation="affine"), "v3"),
+    "deriv-rot": Arm("word", partial(affine, derivation="rotate"), "v3"),
+    "deriv-shuf": Arm("word", partial(affine, derivation="affine", null=True), "v3"),
+    "proto": Arm("word", from_bert),
+    "proto-shuf": Arm("word", partial(from_bert, null=True)),
+    "proto-frozen": Arm("word", partial(from_bert, frozen=True)),
+    "best": Arm("bpe-trained", factored, "v6", FACTORED),
+    "best-shuf": Arm("bpe-trained", partial(factored, null=True), "v6", FACTORED),
+    "best-nodict": Arm("bpe-trained", factored, "", FACTORED),
+    "best-nospell": Arm("bpe-trained", partial(factored, without=("spelling",)), "v6", FACTORED),
+    "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", FACTORED),
+    "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
 }
 
 
-def prior_path(cache: str, tokens: Sequence[str], text_sha256: str) -> Path:
-    return Path(cache, f"bert-{digest([tokens, text_sha256])[:16]}.npz")
+def find(name: str) -> Arm:
+    """An arm of a file starts from the baseline's tuned values. Finding it does not run the file."""
+    path = split_settings(name)[0]
+    if path.endswith(".py"):
+        return Arm("own", own_table, tuned=BASELINE)
+    if path.endswith(".json"):
+        return Arm("json", tuned=BASELINE)
+    require(name in ARMS, f"unknown --arm={name}; choose from {', '.join(ARMS)}, or a .py file or a tokenizer.json")
+    return ARMS[name]
 
 
-def load_prior(cfg: Config, tokens: Sequence[str], text_sha256: str) -> torch.Tensor:
-    """BERT's vector of each token, zero where it has none. Its own script makes them, since it needs transformers."""
-    path = prior_path(cfg.cache, tokens, text_sha256)
+def values(preset: str, arm: str) -> Values:
+    """What a preset gives an arm."""
+    require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
+    return PRESETS["study"] | PRESETS[preset] | find(arm).tuned.get(preset, {})
+
+
+def tokenize(cfg: Config, splits: corpus.Splits, forest: forests.Forest) -> Data:
+    kind = find(cfg.arm).tokenizer
+    if kind == "own" and not hasattr(run_file(cfg.arm), "tokenizer"):
+        kind = "bpe-trained"
+    key: list[object] = [cfg.vocab, forests.digest(forest) if kind in tokenize_words.LEX else None]
+    make = partial(tokenize_words.fit, kind, splits["train"], cfg.vocab, forest)
+    if kind in ("own", "json"):
+        key.append(digest(cfg.arm))
+        make = partial(own_tokenizer, cfg.arm, splits["train"], cfg.vocab)
+    folder = tokenize_words.cached(Path(cfg.cache), splits, kind, key, make)
+    checksums = shards.verify(folder)
+    streams = {split: shards.Stream(folder, split) for split in splits}
+    del checksums["vocab.json"]
+    return Data(splits, forest, tokenize_words.read(folder), streams, cli.digest(checksums))
+
+
+def trunk_of(config: Values) -> GPTConfig:
+    return GPTConfig(*[config[key] for key in ("n_layer", "n_head", "n_embd", "block_size", "trunk", "dropout")])
+
+
+def seeded_model(cfg: Config, make_table: Callable[[], Table]) -> GPT:
+    """The table and the trunk are seeded apart, so that the arms of a seed share whatever they have in common."""
+    torch.default_generator.manual_seed(2 * cfg.seed)
+    table = make_table()
+    torch.default_generator.manual_seed(2 * cfg.seed + 1)
+    return GPT(trunk_of(vars(cfg)), table)
+
+
+def build_model(cfg: Config, data: Data) -> GPT:
+    return seeded_model(cfg, partial(find(cfg.arm).table, cfg, data))
+
+
+# ---- Arms of the user's own: a Python file, or a tokenizer.json ----
+
+
+def split_settings(arm: str) -> tuple[str, dict[str, str]]:
+    """`mine.py:rank=8:size=3` is mine.py with two settings."""
+    name, *settings = regex.split(r":(?=\w+=)", arm)
+    return os.path.expanduser(name), dict(setting.split("=", 1) for setting in settings)
+
+
+def read_own(path: str) -> str:
+    require(Path(path).is_file(), f"no such file for an arm: {path}")
+    with cli.blame(path):
+        return Path(path).read_text(encoding="utf-8-sig")
+
+
+def parse(path: str) -> ast.Module:
+    with cli.blame(path):
+        return ast.parse(read_own(path), path)
+
+
+def take_flags(arm: str) -> tuple[str, list[str]]:
+    """An arm with only those settings that are its file's constants, and the others as flags for train.py."""
+    name, settings = split_settings(arm)
+    constants = dict(cli.assignments(parse(name))) if name.endswith(".py") else {}
+    flags = []
+    for key, value in sorted(settings.items()):
+        if key in constants:
+            name += f":{key}={value}"
+        else:
+            known = key in PRESETS["study"] or key in ("language", "source", "dictionary")
+            require(known, f"{arm}: {key} is neither a constant of the arm nor a flag that one arm may have alone")
+            flags.append(f"--{key}={value}")
+    return name, flags
+
+
+def digest(arm: str) -> str | None:
+    """Of an own arm: its settings, its file, and the files beside it that it imports."""
+    if arm in ARMS:
+        return None
+    name, settings = split_settings(arm)
+    paths = [Path(name)]
+    for path in paths:  # grows as it goes
+        for node in ast.walk(parse(str(path))) if path.suffix == ".py" else []:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module or ""] if isinstance(node, ast.ImportFrom) else modules:
+                stem = Path(name).parent / module.partition(".")[0]
+                if module and not is_ours(stem):
+                    found = [stem.with_suffix(".py"), *sorted(stem.glob("**/*.py"))]
+                    paths += [file for file in found if file.is_file() and file not in paths]
+    return cli.digest([settings, [read_own(str(path)) for path in paths]])
+
+
+def is_ours(module: Path) -> bool:
+    """An arm's file may stand in a clone, beside the scripts, and what it imports of those is not its own."""
+    ours = "lexicon", "arms", "cli", "corpus", "forests", "model", "morph", "tokenize_words"
+    return module.resolve().parent == Path(__file__).resolve().parent and module.name in ours
+
+
+def setting_for(constant: ast.expr | None, text: str) -> ast.expr:
+    """A setting is a Python literal, or else a string. It is a string too where the file's own value is one."""
+    if not (isinstance(constant, ast.Constant) and isinstance(constant.value, str)):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+            return ast.parse(repr(value), mode="eval").body
+    return ast.Constant(text)
+
+
+def run_file(arm: str) -> ModuleType:
+    """Run an arm's Python file, with the settings in place of its constants. Only a command line may lead here."""
+    key = f"arm_{digest(arm)}"
+    if key in sys.modules:
+        return sys.modules[key]
+    path, settings = split_settings(arm)
+    tree = parse(path)
+    for name, node in cli.assignments(tree):
+        if name in settings:
+            node.value = setting_for(node.value, settings[name])
+    sys.path.append(str(Path(path).resolve().parent))  # for the files beside it, which never hide a package
+    module = sys.modules[key] = ModuleType(key)
+    module.__file__ = path
+    try:
+        with cli.blame(path):
+            exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
+        defined = [name for name in ("tokenizer", "embedding") if callable(vars(module).get(name))]
+        require(defined, f"{path} defines neither tokenizer(paragraphs, vocab_size) nor embedding(tokens, dim)")
+    except InputError:
+        del sys.modules[key]
+        raise
+    return module
+
+
+def own_tokenizer(arm: str, text: corpus.Text, vocab_size: int) -> tokenize_words.Tokenizer:
+    path = split_settings(arm)[0]
+    with cli.blame(path):
+        if path.endswith(".json"):
+            return tokenize_words.Outside.wrap("json", path, tokenize_words.Document(read_own(path)))
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)  # so that it can be fitted again, to score other text
+        made = run_file(arm).tokenizer(list(text), vocab_size)
+    if type(made) is tokenize_words.Tokenizer and "encode" not in vars(made):  # one of ours, which can be stored
+        return made
+    lacks = [name for name in ("encode", "decode", "tokens") if not hasattr(made, name)]
+    require(not lacks, f"{path}: tokenizer() returned {type(made).__name__}, which lacks {', '.join(lacks)}")
+    return tokenize_words.Outside.wrap("own", path, made)
+
+
+def own_table(cfg: Config, data: Data) -> Table:
+    with torch.random.fork_rng(devices=[]):  # the same start, whether or not the file has been run before
+        make, path = getattr(run_file(cfg.arm), "embedding", None), split_settings(cfg.arm)[0]
+    if not callable(make):
+        return free(cfg, data)
+    random.seed(cfg.seed), np.random.seed(cfg.seed % 2**32)
+    with cli.blame(path):
+        more = {"ids": data.streams["train"][:]} if "ids" in inspect.signature(make).parameters else {}
+        table = make(list(data.tokenizer.tokens), cfg.n_embd, **more)
+        kinds = "an nn.Embedding or a lexicon.ComputedEmbedding"
+        require(isinstance(table, Table), f"{path}: embedding() returned {type(table).__name__}, not {kinds}")
+        with torch.no_grad():
+            rows = table.eval().table() if isinstance(table, ComputedEmbedding) else table.weight
+            wanted = data.tokenizer.vocab_size, cfg.n_embd
+            require(rows.shape == wanted, f"{path}: the table's shape is {list(rows.shape)}, not {list(wanted)}")
+            require(rows.dtype == torch.float32, f"{path}: the table must be float32, not {rows.dtype}")
+            table.num_embeddings, table.embedding_dim = wanted
+            plain = torch.allclose(table(torch.arange(len(rows))), rows, atol=1e-6)
+            require(plain, f"{path}: the model reads only the table, and forward() differs from it; define table()")
+            if type(table) is nn.Embedding and abs(rows.std() - 1) < 0.02:
+                rows.mul_(STD)  # torch's default start, which would handicap the arm
+            elif rows.std() > 10 * STD:
+                cli.hint(f"warning: {path}: the table starts at std {rows.std():.2f}, and the baseline's at {STD}")
+    return table.train()
+
+
+# ---- DistilBERT's vector of each word, from which the proto arms start ----
+
+BERT = "distilbert/distilbert-base-uncased"
+MOST, FEWEST = 16, 3  # sentences for one token
+MAX_SENTENCE = 500  # characters, so that BERT's 512 pieces always suffice for Latin text; a longer sentence is cut
+SENTENCE = regex.compile(rf"(?:.{{1,{MAX_SENTENCE}}}?(?:[.!?](?=\s)|$)|.{{1,{MAX_SENTENCE}}})")
+BATCH = 32
+
+Context = tuple[str, list[tuple[int, int, int]]]  # a sentence, and the (token, start, end) to read from it
+
+
+def choose_contexts(paragraphs: Iterable[str], tokens: Sequence[str]) -> list[Context]:
+    """Each token's first sentences. A single letter is a word too, but the other bytes are parts of characters."""
+    index = {token: i for i, token in enumerate(tokens[:-1]) if i < 128 or i >= 256}
+    split, seen, found = regex.compile(tokenize_words.PIECE).finditer, Counter[int](), []
+    for paragraph in paragraphs:
+        for sentence in SENTENCE.findall(paragraph):
+            spans = {index[m[0]]: m.span() for m in split(sentence) if m[0] in index and seen[index[m[0]]] < MOST}
+            seen.update(spans.keys())
+            if spans:
+                found.append((sentence, spans))
+    contexts = [(text, [(i, a, b) for i, (a, b) in spans.items() if seen[i] >= FEWEST]) for text, spans in found]
+    alone = [(token, [(i, 0, len(token))]) for token, i in index.items() if seen[i] < FEWEST]
+    return [context for context in contexts if context[1]] + alone
+
+
+def load_bert() -> tuple[Any, Any]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError("BERT's vectors need transformers; run pip install '.[experiments]'") from error
+    transformers.logging.set_verbosity_error()
+    names = "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"
+    folder, *_ = (corpus.download(name, "the proto arms need it once", BERT).parent for name in names)
+    return transformers.AutoTokenizer.from_pretrained(folder), transformers.AutoModel.from_pretrained(folder)
+
+
+@torch.no_grad()
+def read_vectors(contexts: list[Context], device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
+    """(token, its vector in one sentence). A token that BERT has no piece for, such as white space, yields none."""
+    tokenizer, bert = load_bert()
+    bert.to(device).eval()
+    contexts = sorted(contexts, key=lambda context: len(context[0]))  # so that a batch has little padding
+    for first in tqdm(range(0, len(contexts), BATCH), desc="BERT", leave=False):
+        batch = contexts[first : first + BATCH]
+        options = dict(padding=True, truncation=True, return_offsets_mapping=True, return_tensors="pt")
+        encoded = tokenizer([sentence for sentence, _ in batch], **options)
+        states = bert(encoded["input_ids"].to(device), encoded["attention_mask"].to(device))[0]
+        for (_, spans), state, offsets in zip(batch, states.float().cpu(), encoded["offset_mapping"], strict=True):
+            for token, start, end in spans:
+                if (pieces := (offsets[:, 0] < end) & (offsets[:, 1] > start)).any():
+                    yield token, state[pieces].mean(0)
+
+
+def load_prior(cfg: Config, tokens: Sequence[str], text: corpus.Text) -> torch.Tensor:
+    """The mean of each token's vectors, or zero where it has none. They are kept under --cache."""
+    path = Path(cfg.cache, f"bert-{cli.digest([tokens, text.sha256])[:16]}.npz")
     if not path.exists():
-        script = Path(__file__).resolve().parent / "experiments" / "bert_prior.py"
-        flags = [f"--{key}={vars(cfg)[key]}" for key in ("data", "paras", "vocab", "cache", "device") if vars(cfg)[key]]
-        made = subprocess.run([sys.executable, script, *flags], stdout=subprocess.DEVNULL, check=False)
-        require(made.returncode == 0, f"{script.name} did not make the BERT vectors that this needs")
+        sums: dict[int, torch.Tensor] = {}
+        counts: Counter[int] = Counter()
+        for token, vector in read_vectors(choose_contexts(text, tokens), hardware.pick_device(cfg.device)):
+            sums[token] = sums.get(token, 0) + vector
+            counts[token] += 1
+        vectors = torch.zeros(len(tokens), len(vector))
+        vectors[list(sums)] = torch.stack([total / counts[token] for token, total in sums.items()])
+        with cli.atomic(path) as file:
+            np.savez(file, vectors=vectors.numpy())
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
             return torch.from_numpy(arrays["vectors"])
@@ -83,24 +397,3 @@ def plant(table: torch.Tensor, prior: torch.Tensor, shuffled: bool) -> None:
         ring = torch.randperm(len(rows))
         rows, vectors = rows[ring], vectors[ring.roll(1)]
     table[rows] = (STD * vectors / vectors.std()).to(table.dtype)
-
-
-def build_model(cfg: Config, tokens: Sequence[str], forest: dict[str, Any], prior: torch.Tensor | None = None) -> GPT:
-    """The table and the trunk are seeded apart, so that the arms of a seed share whatever they have in common."""
-    arm = ARMS[cfg.arm]
-    embedding: ComputedEmbedding | torch.nn.Embedding
-    torch.default_generator.manual_seed(2 * cfg.seed)
-    shuffle_seed = cfg.seed if arm.shuffled else None
-    if arm.mode == "factored":
-        forest = forest if arm.forest else {"parent": {}}
-        embedding = FactoredEmbedding.from_vocab(tokens, forest, cfg.n_embd, cfg.rank, shuffle_seed, arm.without)
-    elif arm.mode:
-        embedding = AffineEmbedding.from_vocab(
-            tokens, forest, cfg.n_embd, cfg.rank, arm.mode, shuffle_seed, arm.derivation, verbose=False
-        )
-    else:
-        embedding = free_embedding(len(tokens), cfg.n_embd).requires_grad_(not arm.frozen)
-        if prior is not None:
-            plant(embedding.weight, prior, arm.shuffled)
-    torch.default_generator.manual_seed(2 * cfg.seed + 1)
-    return GPT(checkpoint.trunk_of(vars(cfg)), embedding)

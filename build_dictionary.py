@@ -5,7 +5,6 @@ frequency from the other forms of its own paradigm (`evenings` against `evened`,
 accounts for most of the form's use wins. Nothing here looks at spelling.
 """
 
-import json
 import tempfile
 import urllib.request
 from collections import Counter, defaultdict
@@ -18,13 +17,13 @@ from typing import Any, NamedTuple
 
 import cli
 import corpus
+import forests
+from forests import ancestors
 
 forest = "v6"  # v6 is inflection; v3 adds derivation to the bundled v6
 morphynet = ""  # v3: the path of eng.derivational.v1.tsv, which may be .gz or .xz; by default it is downloaded
 out = ""  # the file to write; by default dictionary/forest_v6.json or forest_v3.json
 
-FORMAT = 1
-FOREST = Path(__file__).resolve().parent / "dictionary" / "forest_v6.json"
 SLOTS = {  # part of speech -> Penn tag -> slot
     "NOUN": {"NNS": "noun.plural"},
     "VERB": {"VBD": "verb.past", "VBN": "verb.ptcp", "VBG": "verb.ger", "VBZ": "verb.3sg"},
@@ -151,14 +150,6 @@ def choose_slot(use: dict[Reading, float], predicted: dict[Reading, float]) -> s
     return slot
 
 
-def ancestors(word: str, parent: dict[str, list[str]]) -> list[str]:
-    """The chain from a word to its root, cut short where it meets itself."""
-    chain = [word]
-    while chain[-1] in parent and len(set(chain)) == len(chain):
-        chain.append(parent[chain[-1]][1])
-    return chain[1:]
-
-
 def build() -> dict[str, Any]:
     import wordfreq
 
@@ -172,12 +163,12 @@ def build() -> dict[str, Any]:
         if lemma != form and form not in ancestors(lemma, parent):
             parent[form] = [choose_slot({r: n for r, n in use[form].items() if r.lemma == lemma}, predicted), lemma]
     sources = {name: version(name) for name in ("lemminflect", "wordfreq")}
-    return {"format": FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
+    return {"format": forests.FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
 
 
 def read_morphynet(path: Path) -> list[Edge]:
     edges = []
-    for number, line in enumerate(corpus.read_file(path), 1):
+    for number, line in enumerate(corpus.read_lines(path), 1):
         if line.strip():
             row = line.strip().split("\t")
             expected = "source, target, their parts of speech, affix, and prefix or suffix, with tabs between"
@@ -191,7 +182,7 @@ def download_morphynet() -> list[Edge]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "eng.derivational.v1.tsv")
         try:
-            with urllib.request.urlopen(MORPHYNET, timeout=corpus.HUB_PATIENCE) as response:
+            with urllib.request.urlopen(MORPHYNET, timeout=10) as response:
                 path.write_bytes(response.read())
         except (OSError, HTTPException) as error:
             advice = "run build_dictionary.py --forest=v3 --morphynet=PATH on a copy"
@@ -250,55 +241,26 @@ def add_derivation(inflection: dict[str, Any], edges: Iterable[Edge]) -> dict[st
     return inflection | {"sources": sources, "roots": sorted(roots), "parent": parent}
 
 
-def load(path: str | Path = FOREST) -> dict[str, Any]:
-    """Read and check a dictionary: ours, or one of the original study's."""
-    try:
-        forest = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-        for word, link in forest["parent"].items():
-            if not (isinstance(link, list) and [type(part) for part in link] == [str, str]):
-                raise ValueError(f"the parent of {word!r} is not [slot, word]")
-        for word in forest["parent"]:
-            if word in ancestors(word, forest["parent"]):
-                raise ValueError(f"{word!r} is its own ancestor")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise cli.InputError(
-            f"the dictionary {path} is missing or damaged ({type(error).__name__}: {error}); "
-            "build_dictionary.py writes a new one"
-        ) from error
-    return forest
-
-
-def save(forest: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with cli.atomic(path) as file:  # a link a line, so that a change shows in a diff
-        file.write(json.dumps(forest).replace("], ", "],\n").encode() + b"\n")
-
-
-def destination(name: str) -> Path:
-    """Where a forest is built: in the clone, or under the working folder if these scripts are an installed package."""
-    installed = Path(__file__).with_name("__init__.py").exists()
-    return (Path("dictionary") if installed else FOREST.parent) / f"forest_{name}.json"
-
-
-def find(name: str, path: str = "") -> dict[str, Any]:
+def find(name: str, path: str = "") -> forests.Forest:
     """The forest at `path`, or else ours of that name. v3 is built when it is first needed."""
-    own = FOREST if name == "v6" else destination(name)
+    own = forests.BUNDLED if name == "v6" else forests.destination(name)
     if not path and name == "v3" and not own.exists():
         cli.hint(f"building {own}")
-        save(add_derivation(load(), download_morphynet()), own)
-    return load(path or own)
+        forests.save(add_derivation(forests.load(), download_morphynet()), own)
+    return forests.load(path or own)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.forest in ("v6", "v3"), f"unknown --forest={cfg.forest}; choose v6 or v3")
     if cfg.forest == "v3":
-        built = add_derivation(load(), read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else download_morphynet())
+        edges = read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else download_morphynet()
+        built = add_derivation(forests.load(), edges)
     else:
         cli.require(not cfg.morphynet, "--morphynet needs --forest=v3")
         built = build()
-    path = Path(cfg.out or destination(cfg.forest))
-    save(built, path)
+    path = Path(cfg.out or forests.destination(cfg.forest))
+    forests.save(built, path)
     slots = {slot for slot, _ in built["parent"].values()}
     print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms, {len(slots)} slots")
 

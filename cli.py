@@ -1,18 +1,22 @@
 """What every script shares at its edge: flags from its constants, short errors, and atomic writes."""
 
 import argparse
+import ast
 import hashlib
 import json
 import os
-import re
+import shutil
 import sys
+import traceback
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
+import filelock
+
 Config = argparse.Namespace
-CONSTANT = re.compile(r"^([a-z_]+) = .*?  # (.*)$", re.MULTILINE)  # a lower-case constant with a comment is a flag
 
 
 class InputError(ValueError):
@@ -25,25 +29,52 @@ class Parser(argparse.ArgumentParser):
 
 
 def boolean(text: str) -> bool:
-    return bool(["false", "true"].index(text.lower()))
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)
+    return text.lower() == "true"
 
 
-def flags(script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False) -> tuple[dict, dict]:
-    """The defaults of a script's constants, and the values that the command line gives. `script` is its globals()."""
+def assignments(module: ast.Module) -> Iterator[tuple[str, ast.Assign | ast.AnnAssign]]:
+    """Each line at the top level of a file that gives one name a value."""
+    for node in module.body:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            yield node.targets[0].id, node
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
+            yield node.target.id, node
+
+
+def flags(
+    script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False, kinds: Mapping[str, type] | None = None
+) -> tuple[dict, dict]:
+    """The values of a script's constants, and the values that the command line gives. `script` is its globals().
+
+    A constant in lower case is a flag, and its comment is the help. Its type is in `kinds`, or else that of its value,
+    or int if that is None.
+    """
     parser = Parser(description=script["__doc__"], allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     if folder:
         parser.add_argument("folder", metavar="DIR", help="the folder of a run")
+    source = Path(script["__file__"]).read_text(encoding="utf-8-sig")
     defaults = {}
-    for name, comment in CONSTANT.findall(Path(script["__file__"]).read_text(encoding="utf-8")):
-        default = defaults[name] = script[name]
-        text = (comment if default in (None, "") else f"{comment} (default: {default})").replace("%", "%%")
-        if isinstance(default, bool):
+    for name, node in dict(assignments(ast.parse(source))).items():
+        value = script[name]
+        if not name.islower() or not isinstance(value, str | int | float | None):
+            continue
+        kind = (kinds or {}).get(name, int if value is None else type(value))
+        defaults[name] = float(value) if kind is float and isinstance(value, int) else value
+        comment = source.split("\n")[node.lineno - 1].partition("  # ")[2]
+        text = (comment if value in (None, "") else f"{comment} (default: {value})").replace("%", "%%")
+        if kind is bool:
             parser.add_argument(f"--{name}", help=text, type=boolean, nargs="?", const=True, metavar="true|false")
         else:
-            kind = int if default is None else type(default)
             parser.add_argument(f"--{name}", help=text, type=kind, metavar=kind.__name__.upper())
-    return defaults, vars(parser.parse_args(argv))
+    given = vars(parser.parse_args(argv))
+    for values in defaults, given:  # a shell does not expand the ~ in --out=~/x
+        for name, value in values.items():
+            if isinstance(value, str) and name != "prompt":
+                values[name] = os.path.expanduser(value)
+    return defaults, given
 
 
 def configure(script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False) -> Config:
@@ -54,7 +85,8 @@ def configure(script: Mapping[str, Any], argv: Sequence[str] | None, folder: boo
 def split_flags(argv: Sequence[str] | None, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """The flags of these names with their values, and the others, for a script that passes some on."""
     own: list[str] = []
-    rest = current = list[str]()
+    rest: list[str] = []
+    current = rest
     for word in sys.argv[1:] if argv is None else argv:
         if word.startswith("-"):
             current = own if word.partition("=")[0] in names else rest
@@ -65,6 +97,19 @@ def split_flags(argv: Sequence[str] | None, names: Sequence[str]) -> tuple[list[
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+@contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Around the code of a user's file: whatever it raises becomes one line, which names the file and the place."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == name]
+        place = f"{name}, line {lines[-1]}" if lines else name
+        raise InputError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
 
 
 def hint(message: str) -> None:
@@ -88,6 +133,42 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     partial.replace(path)
 
 
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as file:
+        file.write(text.encode())
+
+
+def require_empty(folder: Path) -> None:
+    require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; choose another --out")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A place to write files, which becomes `folder` only once they are whole."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for stale in folder.parent.glob(".*." + "[0-9a-f]" * 32 + ".partial"):  # a live writer holds its lock
+        with suppress(filelock.Timeout), filelock.FileLock(f"{stale}.lock", timeout=0):
+            shutil.rmtree(stale, ignore_errors=True)
+        if not stale.exists():
+            Path(f"{stale}.lock").unlink(missing_ok=True)
+    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with filelock.FileLock(f"{partial}.lock"):
+            partial.mkdir()
+            yield partial
+            if folder.exists():  # it is empty, and may be a mount or the working folder
+                require_empty(folder)
+                for path in partial.iterdir():
+                    shutil.move(path, folder)
+            else:
+                partial.replace(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        Path(f"{partial}.lock").unlink(missing_ok=True)
+
+
 def run(main: Callable[[], object]) -> None:
     """Run a script, and end a fault of the input with one line in place of a traceback."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
@@ -95,6 +176,10 @@ def run(main: Callable[[], object]) -> None:
         main()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch has no one class for this
+        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("allocate memory", "out of memory")):
+            raise
+        sys.exit("error: out of memory; lower --micro_batch, or the size of the model")
     except KeyboardInterrupt:
         hint("interrupted")
         sys.exit(130)

@@ -1,4 +1,4 @@
-"""Fold a run into a stock GPT-2 folder, which transformers loads with none of this code.
+"""Fold a run into a stock GPT-2 or Qwen3 folder, which transformers loads with none of this code.
 
 python export.py runs/my-run --out=my-model
 """
@@ -17,25 +17,61 @@ from torch import Tensor
 
 import checkpoint
 import cli
-from model import GPT
-from tokenize_words import BYTES, LEX, Tokenizer
+from model import BYTE_OF, GPT, ROTARY_BASE, RMSNorm
+from tokenize_words import BYTES, LEX, Outside, Tokenizer
 
 out = ""  # a new folder for config.json, model.safetensors and tokenizer.json
 
-LAYERS = {"attn_norm": "ln_1", "qkv": "attn.c_attn", "attn_out": "attn.c_proj"}  # ours -> GPT-2's
-LAYERS |= {"mlp_norm": "ln_2", "mlp_in": "mlp.c_fc", "mlp_out": "mlp.c_proj"}
-VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]  # bytes that byte-level BPE writes as themselves
-ALPHABET = dict(zip(sorted(set(range(256)) - set(VISIBLE)), range(256, 324), strict=True))  # how it writes the others
+Json = dict[str, Any]
 
 
-def gpt2_weights(model: GPT) -> dict[str, Tensor]:
-    """GPT-2 keeps its matrices as [in, out]."""
+# ---- The model ----
+
+GPT2_LAYERS = {"attn_norm": "ln_1", "qkv": "attn.c_attn", "attn_out": "attn.c_proj"}  # ours -> theirs
+GPT2_LAYERS |= {"mlp_norm": "ln_2", "mlp_in": "mlp.c_fc", "mlp_out": "mlp.c_proj"}
+QWEN3_LAYERS = {"attn_norm": "input_layernorm", "q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+QWEN3_LAYERS |= {"attn_out": "self_attn.o_proj", "mlp_norm": "post_attention_layernorm"}
+QWEN3_LAYERS |= {"mlp_gate": "mlp.gate_proj", "mlp_in": "mlp.up_proj", "mlp_out": "mlp.down_proj"}
+
+
+def as_gpt2(model: GPT) -> tuple[Json, dict[str, Tensor]]:
+    trunk = model.config
+    config: Json = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "activation_function": "gelu"}
+    config |= {"n_layer": trunk.n_layer, "n_head": trunk.n_head, "n_embd": trunk.n_embd}
+    config |= {"n_positions": trunk.block_size, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     weights = {"wte.weight": model.table(), "wpe.weight": model.position}
     weights |= {f"ln_f.{name}": value for name, value in model.norm.named_parameters()}
     for name, value in model.blocks.named_parameters():
         block, layer, kind = name.split(".")
-        weights[f"h.{block}.{LAYERS[layer]}.{kind}"] = value.t()
-    return {f"transformer.{name}": value.detach().contiguous() for name, value in weights.items()}
+        weights[f"h.{block}.{GPT2_LAYERS[layer]}.{kind}"] = value.t()  # GPT-2 keeps its matrices as [in, out]
+    return config, {f"transformer.{name}": value for name, value in weights.items()}
+
+
+def as_qwen3(model: GPT) -> tuple[Json, dict[str, Tensor]]:
+    trunk = model.config
+    config: Json = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "hidden_act": "silu"}
+    config |= {"num_hidden_layers": trunk.n_layer, "hidden_size": trunk.n_embd, "intermediate_size": trunk.n_hidden}
+    config |= {"num_attention_heads": trunk.n_head, "num_key_value_heads": trunk.n_head}
+    config |= {"head_dim": trunk.n_embd // trunk.n_head, "max_position_embeddings": trunk.block_size}
+    config |= {"rms_norm_eps": RMSNorm.EPSILON, "rope_theta": ROTARY_BASE, "attention_bias": False}
+    weights = {"embed_tokens.weight": model.table(), "norm.weight": model.get_parameter("norm.weight")}
+    for name, value in model.blocks.named_parameters():
+        block, layer, _ = name.split(".")
+        if layer == "qkv":
+            for letter, part in zip("qkv", value.chunk(3), strict=True):
+                weights[f"layers.{block}.self_attn.{letter}_proj.weight"] = part
+        else:
+            weights[f"layers.{block}.{QWEN3_LAYERS[layer]}.weight"] = value
+    return config, {f"model.{name}": value for name, value in weights.items()}
+
+
+# ---- The tokenizer ----
+
+CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor does any text have U+FFFF
+# GPT2Tokenizer and its kin keep a file's vocabulary but put their own pattern in place of ours, and so give other ids.
+# The tokenizers library skips this line among the merges, and those classes stop at it.
+USE_AUTO_TOKENIZER = "#version:load-this-folder-with-AutoTokenizer instead"
 
 
 def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
@@ -63,69 +99,78 @@ def spell_out(category: str, kind: str) -> str:
     return f"[{''.join(f'{run[0]}-{run[-1]}' for run in runs)}]"
 
 
-def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+def tokenizer_json(tokenizer: Tokenizer) -> Json:
     """A byte-level BPE that takes a piece whole if it can. With no merges, that is whole words over a byte fallback."""
-    reason = "it gives one word several tokens that do not spell it, which no model of the tokenizers library can do"
-    cli.require(tokenizer.kind not in LEX, f"the {tokenizer.kind} tokenizer cannot be exported: {reason}")
 
     def written(piece: bytes) -> str:
-        return piece.decode("latin-1").translate(ALPHABET)
+        return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTER_OF)
 
     ranks, pattern = {piece: i for i, piece in enumerate(tokenizer.pieces)}, tokenizer.pattern
     splits = [] if tokenizer.kind == "word" else [last_merge(piece, ranks) for piece in ranks]
+    merges = [" ".join(map(written, parts)) for parts in splits if len(parts) == 2 and BYTES[255] not in parts]
     for category in set(regex.findall(r"\\p\{\w+\}", pattern)):
         pattern = pattern.replace(category, spell_out(category, tokenizer.kind))
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": tokenizer.separator, "content": "\n", **plain}],  # as in training
+        "added_tokens": [added(ranks[BYTES[255]], PAD, special=True), added(tokenizer.separator, "\n")],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "decoder": byte_level,
         "model": {
             "type": "BPE",
             "ignore_merges": True,
             "vocab": {written(piece): i for piece, i in ranks.items()},
-            "merges": [list(map(written, parts)) for parts in splits if len(parts) == 2],
+            "merges": merges if tokenizer.kind == "bpe" else [USE_AUTO_TOKENIZER, *merges],
         },
     }
+
+
+def added(number: int, content: str, special: bool = False) -> Json:
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": number, "content": content, "special": special, **plain}
 
 
 def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
-    trunk, ends = model.config, dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.separator)
-    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": tokenizer.vocab_size, **ends}
-    config |= {"n_layer": trunk.n_layer, "n_head": trunk.n_head, "n_embd": trunk.n_embd}
-    config |= {"n_positions": trunk.block_size, "activation_function": "gelu", "tie_word_embeddings": True}
+    reason = "it gives one word several tokens that do not spell it, which no model of the tokenizers library can do"
+    cli.require(tokenizer.kind not in LEX, f"the {tokenizer.kind} tokenizer cannot be exported: {reason}")
+    cli.require(not isinstance(tokenizer, Outside), f"only our own tokenizers can be exported, not {tokenizer.kind}")
+    config, weights = as_gpt2(model) if model.config.trunk == "gpt2" else as_qwen3(model)
+    ids = {"bos_token_id": tokenizer.separator, "eos_token_id": tokenizer.separator}
+    ids["pad_token_id"] = tokenizer.pieces.index(BYTES[255])
     documents = {
-        "config.json": config | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
-        # GPT-2 does not slide its window, so generation must stop at the last position.
-        "generation_config.json": ends | {"pad_token_id": tokenizer.separator, "max_length": trunk.block_size},
+        "config.json": config | ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": True},
+        # The stock models do not slide their window, so generation must stop at the last position.
+        "generation_config.json": ids | {"max_length": model.config.block_size},
         "tokenizer.json": tokenizer_json(tokenizer),
-        "tokenizer_config.json": {  # GPT-2's own class would put its own pattern in place of ours
+        "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_max_length": trunk.block_size,
+            "model_max_length": model.config.block_size,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            **dict.fromkeys(["bos_token", "eos_token", "pad_token"], "\n"),
+            "bos_token": "\n",
+            "eos_token": "\n",
+            "pad_token": PAD,
         },
     }
     encoded = {name: json.dumps(value, indent=1, ensure_ascii=False).encode() for name, value in documents.items()}
-    return encoded | {"model.safetensors": save(gpt2_weights(model), {"format": "pt"})}
+    tensors = {name: value.detach().contiguous().clone() for name, value in weights.items()}
+    return encoded | {"model.safetensors": save(tensors, {"format": "pt"})}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(cfg.out, "name a folder for the model with --out=DIR")
-    folder = Path(cfg.out)
-    cli.require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; choose another --out")
+    cli.require_empty(Path(cfg.out))
+    stored = checkpoint.load(Path(cfg.folder))[0]["tokenizer"]
+    cli.require(stored["kind"] != "own", "this run's tokenizer is Python code, which an export cannot hold")
     model, tokenizer, _ = checkpoint.load_model(cfg.folder)
     contents = files(model, tokenizer)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        with cli.atomic(folder / name) as file:
-            file.write(content)
-    print(f"{folder}: a GPT-2 with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
+    with cli.new_folder(Path(cfg.out)) as folder:
+        for name, content in contents.items():
+            (folder / name).write_bytes(content)
+    family = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3"
+    print(f"{cfg.out}: a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
 
 
 if __name__ == "__main__":

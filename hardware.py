@@ -3,16 +3,18 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from cli import require
+from cli import hint, require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -42,6 +44,16 @@ class Machine:
             dist.broadcast_object_list(box)
         return box[0]
 
+    @contextmanager
+    def first_goes_first(self) -> Iterator[None]:
+        """One process on each machine runs the block, and so fills the caches, before the others do."""
+        first = os.environ.get("LOCAL_RANK", "0") == "0"
+        if not first:
+            self.sum(0)
+        yield
+        if first:
+            self.sum(0)
+
     def describe(self) -> dict[str, Any]:
         cuda = self.device.type == "cuda"
         name = torch.cuda.get_device_name(self.device) if cuda else cpu_features().get("cpu_name", platform.machine())
@@ -63,6 +75,18 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(cpu_features().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
+def has_triton(device: torch.device) -> bool:
+    """Whether torch.compile can write kernels for a GPU."""
+    return device.type == "cuda" and bool(find_spec("triton")) and torch.cuda.get_device_capability(device)[0] >= 7
+
+
+def memory(device: torch.device) -> float:
+    """The device's bytes in all, or infinity where that is unknown."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+
+
 def keep_freed_memory() -> None:
     """By default glibc hands each freed tensor back to the kernel, and the next step pays to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -71,8 +95,20 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
+def count_gpus() -> int:
+    """The CUDA devices that torch can use. device_count() also counts those whose driver or chip is too old for it."""
+    if not torch.cuda.is_available():
+        return 0
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(0)
+    if not torch.version.hip and 10 * major + minor < min(built_for, default=0):
+        hint(f"this build of torch is too new for {torch.cuda.get_device_name(0)}, so it is not used")
+        return 0
+    return torch.cuda.device_count()
+
+
 def pick_device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count, "cpu": lambda: 1}
+    counts = {"cuda": count_gpus, "mps": lambda: int(torch.backends.mps.is_available()), "cpu": lambda: 1}
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count())
     kind, _, index = name.partition(":")
@@ -98,8 +134,6 @@ def start(device_name: str, dtype_name: str = "fp32") -> Iterator[Machine]:
         require(device.type != "mps", "several processes cannot share MPS; use --device=cpu")
         # The others wait while one rank tokenizes, which for a large corpus takes hours.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24))
-    try:
-        yield Machine(device, dtype, rank, world)
-    finally:
-        if world > 1:
-            dist.destroy_process_group()
+    yield Machine(device, dtype, rank, world)
+    if world > 1:  # not after an error: NCCL would wait here for ranks that wait for this one, and torchrun ends them
+        dist.destroy_process_group()

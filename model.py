@@ -1,6 +1,7 @@
 """A GPT, and an embedding table in which `walked` is E_walk + d_past + U_past (V_past^T E_walk).
 
 FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
+In order: the GPT, the affine table, the factored table, linking tokens to their roots, and kernels.
 
 This file needs only torch. To use it on its own:
 
@@ -20,10 +21,10 @@ import copy
 import math
 import random
 import sys
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -31,15 +32,228 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 STD = 0.02  # of every random initial weight, so that positions start no louder than words
-MODES = {"translate": "d", "linear": "UV", "affine": "dUV", "rotate": "dUV"}  # the parameters that each slot gets
-DERIVED = ("suf.", "pre.")  # how the name of a derivation's slot begins; any other slot is inflection
-SPACES = (" ", "Ġ", "▁")  # a leading space as tiktoken, byte-level BPE and SentencePiece write it
-BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
-PARTS = "own", "spelling", "operators"  # what an ablation may leave out of FactoredEmbedding
-SHARED = 4  # a run of letters gets a vector if this many tokens have it
-BAND = 128  # queries that attend at once on a CPU
 
+Vocabulary = Sequence[str] | Mapping[str, int]  # token strings in order of id, or a dict from string to id
+Forest = Mapping[str, Any]  # {"parent": {"walked": ["verb.past", "walk"]}}
 Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
+Parts = dict[Hashable, float]  # the vectors that make up a token, with their weights
+
+
+# ---- The GPT ----
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The trunk: all of the model but its table. The vocabulary's size is the table's."""
+
+    n_layer: int = 6
+    n_head: int = 6
+    n_embd: int = 384
+    block_size: int = 512
+    trunk: str = "gpt2"  # or modern
+    dropout: float = 0.0  # of the table's vectors, and of what each layer adds to them
+
+    @property
+    def n_hidden(self) -> int:
+        """The MLP's width. A modern one has three matrices for GPT-2's two, so it is two thirds as wide."""
+        return 4 * self.n_embd if self.trunk == "gpt2" else 32 * math.ceil(8 / 3 * self.n_embd / 32)
+
+
+class GPT(nn.Module):
+    """A GPT whose head is its embedding. The embedding is used as it comes, never initialised again."""
+
+    def __init__(self, config: GPTConfig, embedding: "ComputedEmbedding | nn.Embedding") -> None:
+        super().__init__()
+        if embedding.embedding_dim != config.n_embd or config.n_embd % config.n_head:
+            raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
+        self.config = config
+        self.embedding = embedding
+        self.norm: nn.Module
+        if config.trunk == "gpt2":
+            self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
+            self.blocks = nn.Sequential(*[Block(config) for _ in range(config.n_layer)])
+            self.norm = nn.LayerNorm(config.n_embd)
+        elif config.trunk == "modern":
+            self.blocks = nn.Sequential(*[ModernBlock(config) for _ in range(config.n_layer)])
+            self.norm = RMSNorm(config.n_embd)
+        else:
+            raise ValueError(f"unknown trunk {config.trunk!r}; choose gpt2 or modern")
+
+    def table(self) -> Tensor:
+        if isinstance(self.embedding, ComputedEmbedding):
+            return self.embedding.latest.get(self.embedding)
+        return self.embedding.weight  # [V, d]
+
+    def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
+        length = ids.shape[1]
+        if length > self.config.block_size:
+            raise ValueError(f"{length} tokens do not fit the context: block_size is {self.config.block_size}")
+        x = F.embedding(ids, table)  # [B, T, d]
+        if self.config.trunk == "gpt2":
+            x = x + self.position[:length]
+        x = F.dropout(x, self.config.dropout, self.training)
+        return self.norm(self.blocks(x))
+
+    def forward(self, ids: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
+        """The logits [B, T, V], or with `targets` the mean loss in nats. A negative target is padding, and is left out.
+
+        Pass `table` to share it between calls.
+        """
+        if table is None:
+            table = self.table()
+        h = self.hidden(ids, table)
+        if targets is None:
+            return h @ table.T
+        return head_loss(h.flatten(0, 1), table, targets.flatten())  # the cross-entropy of those logits
+
+    def fold(self) -> "GPT":
+        """A copy that gives the same logits from a plain nn.Embedding."""
+        folded = copy.deepcopy(self)
+        if isinstance(self.embedding, ComputedEmbedding):
+            folded.embedding = self.embedding.fold()
+        return folded
+
+
+class Block(nn.Module):
+    """GPT-2's block: LayerNorm, GELU and biases."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        d = config.n_embd
+        self.n_head = config.n_head
+        self.attn_norm = nn.LayerNorm(d)
+        self.qkv = nn.Linear(d, 3 * d)
+        self.attn_out = nn.Linear(d, d)
+        self.mlp_norm = nn.LayerNorm(d)
+        self.mlp_in = nn.Linear(d, config.n_hidden)
+        self.mlp_out = nn.Linear(config.n_hidden, d)
+        self.dropout = nn.Dropout(config.dropout)
+        residual = STD / math.sqrt(2 * config.n_layer)  # the stream starts no louder in a deeper model
+        for layer, std in (self.qkv, STD), (self.attn_out, residual), (self.mlp_in, STD), (self.mlp_out, residual):
+            nn.init.normal_(layer.weight, std=std)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
+        x = x + self.dropout(self.attn_out(attend(q, k, v)))
+        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+
+
+class ModernBlock(nn.Module):
+    """Qwen3's block: RMSNorm, normalised queries and keys, rotary positions, SwiGLU, and no biases."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        d = config.n_embd
+        self.n_head = config.n_head
+        self.attn_norm = RMSNorm(d)
+        self.qkv = nn.Linear(d, 3 * d, bias=False)
+        self.q_norm = RMSNorm(d // config.n_head)
+        self.k_norm = RMSNorm(d // config.n_head)
+        self.attn_out = nn.Linear(d, d, bias=False)
+        self.mlp_norm = RMSNorm(d)
+        self.mlp_gate = nn.Linear(d, config.n_hidden, bias=False)
+        self.mlp_in = nn.Linear(d, config.n_hidden, bias=False)
+        self.mlp_out = nn.Linear(config.n_hidden, d, bias=False)
+        self.dropout = nn.Dropout(config.dropout)
+        for layer in self.qkv, self.mlp_gate, self.mlp_in:
+            nn.init.normal_(layer.weight, std=STD)
+        for layer in self.attn_out, self.mlp_out:  # so that a block starts as the identity
+            nn.init.zeros_(layer.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
+        q, k = rotate(self.q_norm(q)), rotate(self.k_norm(k))
+        x = x + self.dropout(self.attn_out(attend(q, k, v)))
+        h = self.mlp_norm(x)
+        return x + self.dropout(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)))
+
+
+class RMSNorm(nn.Module):
+    EPSILON = 1e-6  # torch's own depends on the precision
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)  # under autocast, queries and keys come in bf16
+        mean_square = torch.linalg.vecdot(x, x)[..., None] / x.shape[-1]
+        return x * torch.rsqrt(mean_square + self.EPSILON) * self.weight
+
+
+ROTARY_BASE = 10000.0
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Rotary positions for [B, T, heads, n]: columns i and i + n / 2 turn by an angle that grows with the position."""
+    length, half = x.shape[1], x.shape[3] // 2
+    speeds = ROTARY_BASE ** -(torch.arange(half, device=x.device) / half)
+    angles = torch.arange(length, device=x.device)[:, None, None] * speeds  # [T, 1, n / 2]
+    cos = torch.cat([angles.cos(), angles.cos()], -1).to(x.dtype)
+    sin = torch.cat([-angles.sin(), angles.sin()], -1).to(x.dtype)
+    return x * cos + x.roll(half, -1) * sin
+
+
+# ---- The affine table ----
+
+
+class ComputedEmbedding(nn.Module):
+    """A table that is computed from shared parameters at each step, and folded when training is over.
+
+    A table of your own sets `num_embeddings` and `embedding_dim`, and defines `table`.
+    """
+
+    num_embeddings: int
+    embedding_dim: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layout = Layout()
+        self.latest = Latest()
+
+    def table(self) -> Tensor:
+        """The [V, d] matrix that both the input and the head use."""
+        raise NotImplementedError
+
+    def vector_parameters(self) -> list[nn.Parameter]:
+        """The parameters that move at the table's learning rate. Leave out matrices, which want the trunk's."""
+        return list(self.parameters())
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.latest.get(self, leave=True))  # for a TiedHead to take
+
+    def fold(self) -> nn.Embedding:
+        """A plain embedding with today's values and no operator left in it."""
+        training = self.training
+        table = self.eval().table().detach().clone()  # a table of your own may have dropout
+        self.train(training)
+        return nn.Embedding.from_pretrained(table, freeze=False)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.layout.save(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        self.layout.load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class TiedHead(nn.Module):
+    """The output layer of someone else's model, in place of an nn.Linear that shares the embedding's weight."""
+
+    bias = None
+
+    def __init__(self, embedding: ComputedEmbedding) -> None:
+        super().__init__()
+        self.embedding = embedding
+
+    @property
+    def weight(self) -> Tensor:
+        return self.embedding.latest.get(self.embedding)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return F.linear(h, self.weight)  # [..., V]
 
 
 def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
@@ -47,103 +261,54 @@ def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(STD * torch.randn(vocab_size, dim), freeze=False)
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The precision in which autocast would multiply `x`."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
-def shape_of(token: str) -> tuple[str, str]:
-    """A token's leading space, and the method of `str` that gives it its case ("" if none does)."""
-    word = token[1:] if token.startswith(SPACES) else token
-    case = next((case for case in ("lower", "capitalize", "upper") if getattr(word, case)() == word), "")
-    return token.removesuffix(word), case
-
-
-def find_links(tokens: Sequence[str], forest: Mapping[str, Any]) -> tuple[list[str], Links]:
-    """Link " Walked" to " Walk", keeping space and case. Returns the tokens, then the parents that they lack."""
-    words, links, taken = list(tokens), {}, set()
-    index = {word: i for i, word in reversed(list(enumerate(words)))}
-    for i, word in enumerate(words):  # grows as it goes, so that a chain is followed to its root
-        space, case = shape_of(word)
-        link = forest["parent"].get(word.removeprefix(space).lower())
-        if link is None or not case:
-            continue
-        slot, parent = link[0], space + getattr(link[1], case)()
-        if (slot, parent) in taken:
-            continue  # `was` and `were` would get one vector, and could never be told apart: the later stays a root
-        taken.add((slot, parent))
-        if parent not in index:
-            index[parent] = len(words)
-            words.append(parent)
-        links[i] = (slot, index[parent])
-    return words, links
-
-
-def depth_of(word: int, links: Links) -> int:
-    for depth in range(len(links) + 1):
-        if word not in links:
-            return depth
-        word = links[word][1]
-    raise ValueError("the dictionary has a cycle")
-
-
-def root_of(word: int, links: Links) -> int:
-    for _ in range(depth_of(word, links)):
-        word = links[word][1]
-    return word
-
-
-def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tuple[str, ...] = "") -> Links:
-    """The null: each word takes the parent of another in its slot. Space, case and depth stay, so only meaning goes."""
-    groups = defaultdict(list)
-    for word, (slot, _) in links.items():
-        if slot.startswith(only):
-            groups[slot, depth_of(word, links), shape_of(words[word])].append(word)
-    rng, shuffled = random.Random(seed), {}
-    for group in groups.values():
-        rng.shuffle(group)
-        shuffled.update({word: links[group[i - 1]] for i, word in enumerate(group)})
-    return shuffled
-
-
-def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
-    """(U', V') such that I + U' V'^T is a rotation: the Cayley transform of U V^T - V U^T, which is I at U = 0."""
-    left, right = torch.cat([U, V], -1), torch.cat([V, -U], -1)
-    with torch.autocast(U.device.type, enabled=False):  # by Woodbury's identity, only 2r x 2r is inverted
-        core = torch.eye(left.shape[-1], dtype=U.dtype, device=U.device) - right.mT @ left / 2
-        return left @ torch.linalg.inv_ex(core)[0], right
-
-
-class ComputedEmbedding(nn.Module):
-    """A table that is computed from shared parameters at each step, and folded when training is over."""
-
-    num_embeddings: int
-    embedding_dim: int
-
-    def table(self) -> Tensor:
-        """The [V, d] matrix that both the input and the head use."""
-        raise NotImplementedError
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.table())
-
-    def fold(self) -> nn.Embedding:
-        """A plain embedding with today's values and no operator left in it."""
-        return nn.Embedding.from_pretrained(self.table().detach(), freeze=False)
+MODES = "translate", "linear", "affine", "rotate"  # translate has no U and V, and linear has no d
+DERIVED = "suf.", "pre."  # how the name of a derivation's slot begins; any other slot is inflection
+BLOCK = 32  # words of one slot are multiplied in blocks of this many, so that all slots share one batched product
 
 
 class AffineEmbedding(ComputedEmbedding):
     """A [V, d] table in which only roots have rows, and each slot has one operator that all its words share."""
 
-    parent: Tensor  # [blocks, BLOCK] the row that each inflected row is computed from
-    slot: Tensor  # [blocks] the index of each block's operator
-    row: Tensor  # [V] the row of each token, among the roots followed by the blocks
+    def inflect(self, root: Tensor, slot: Tensor, mode: str) -> Tensor:
+        """The formula, for blocks of words [blocks, BLOCK, d] that each have one slot."""
+        word = root
+        if mode != "translate":
+            U, V = self.matrices(slot, mode)  # [blocks, d, rank]
+            word = word + root @ V @ U.mT
+        if mode != "linear":
+            word = word + self.offsets(slot)  # [blocks, 1, d]
+        return word
+
+    def table(self) -> Tensor:
+        index = self.layout.beside(self.E)
+        rows: Tensor = self.E
+        for start, end, mode in self.levels:  # the forms of roots, then the forms of those forms
+            roots = F.embedding(index["parent"][start:end], rows)
+            words = self.inflect(roots, index["slot"][start:end], mode)
+            rows = torch.cat([rows, words.flatten(0, 1)])
+        return rows.index_select(0, index["row"])  # unlike indexing, this has a deterministic gradient on a CPU
+
+    def matrices(self, slot: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+        assert self.U is not None and self.V is not None
+        U, V = orthogonal(self.U, self.V) if mode == "rotate" else (self.U, self.V)
+        return U.index_select(0, slot - self.first_U), V.index_select(0, slot - self.first_U)
+
+    def offsets(self, slot: Tensor) -> Tensor:
+        assert self.d is not None
+        return self.d.index_select(0, slot - self.first_d)[:, None]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.latest.get(self)  # for code that expects an nn.Embedding
+
+    def vector_parameters(self) -> list[nn.Parameter]:
+        return [self.E] if self.d is None else [self.E, self.d]
 
     @classmethod
     def from_vocab(
         cls,
-        tokens: Sequence[str],
-        forest: Mapping[str, Any],
+        tokens: Vocabulary,
+        forest: Forest,
         dim: int,
         rank: int = 32,
         mode: str = "affine",
@@ -156,9 +321,10 @@ class AffineEmbedding(ComputedEmbedding):
         A token that is no word of the forest, such as a special token or a part of a character, keeps its own row.
         `derivation` gives the forest's derivations a mode of their own, and confines the shuffle to them.
         """
+        tokens = token_strings(tokens)
         words, links = find_links(tokens, forest)
         if shuffle_seed is not None:
-            links = links | shuffle_roots(words, links, shuffle_seed, DERIVED if derivation else "")
+            links = links | shuffle_roots(words, links, shuffle_seed, only=DERIVED if derivation else "")
         embedding = cls(len(tokens), len(words), links, dim, rank, mode, derivation)
         if verbose:
             print(f"tied {embedding.n_inflected:,} of {len(tokens):,} tokens to their roots", file=sys.stderr)
@@ -167,106 +333,63 @@ class AffineEmbedding(ComputedEmbedding):
     def __init__(
         self, vocab_size: int, n_words: int, links: Links, dim: int, rank: int, mode: str, derivation: str = ""
     ) -> None:
+        """The words are the tokens, and after them the roots that are no token."""
         super().__init__()
-        modes = mode, derivation or mode  # of inflection, and of derivation
-        if not set(modes) <= set(MODES):
-            raise ValueError(f"unknown mode in {modes}; choose from {', '.join(MODES)}")
+        derivation = derivation or mode
+        if mode not in MODES or derivation not in MODES:
+            raise ValueError(f"unknown mode in {mode, derivation}; choose from {', '.join(MODES)}")
         self.num_embeddings, self.embedding_dim, self.links = vocab_size, dim, links
-        self.slots = sorted({slot for slot, _ in links.values()}, key=lambda slot: (slot.startswith(DERIVED), slot))
-        mode_of = [modes[slot.startswith(DERIVED)] for slot in self.slots]  # a root has no slot, hence no operator
-        owners = {name: [i for i, m in enumerate(mode_of) if name in MODES[m]] for name in "dU"}
-        self.first = {name: min(found, default=0) for name, found in owners.items()}  # the slot of d[0], and of U[0]
+        roots = [word for word in range(n_words) if word not in links]  # a root has no slot, hence no operator
+        self.n_roots = len(roots)
         self.n_inflected = sum(word < vocab_size for word in links)
 
-        # Lay the rows out by depth, so that a parent is always computed before its children.
-        roots = [word for word in range(n_words) if word not in links]
-        self.n_roots, groups = len(roots), defaultdict(list)
-        for word in sorted(links):
-            groups[depth_of(word, links), self.slots.index(links[word][0])].append(word)
-        row = {word: i for i, word in enumerate(roots)}
-        parent: list[int] = []
-        slots: list[int] = []
-        spans: dict[tuple[int, str], list[int]] = {}  # (depth, mode) -> its blocks: [start, end]
-        for (depth, slot), group in sorted(groups.items()):
-            row.update({word: len(roots) + len(parent) + i for i, word in enumerate(group)})
-            parent += [row[links[word][1]] for word in group] + [0] * (-len(group) % BLOCK)
-            span = spans.setdefault((depth, mode_of[slot]), [len(slots), 0])
-            slots += [slot] * math.ceil(len(group) / BLOCK)
-            span[1] = len(slots)
-        self.levels = [(start, end, mode) for (_, mode), (start, end) in spans.items()]
-        self.register_buffer("parent", torch.tensor(parent, dtype=torch.long).view(-1, BLOCK))
-        self.register_buffer("slot", torch.tensor(slots, dtype=torch.long))
-        self.register_buffer("row", torch.tensor([row[word] for word in range(vocab_size)]))
+        # Inflection comes before derivation, so the slots that have a d are neighbours, as are those that have a U.
+        names = {slot for slot, _ in links.values()}
+        self.slots = sorted(names, key=lambda slot: (slot.startswith(DERIVED), slot))
+        modes = [derivation if slot.startswith(DERIVED) else mode for slot in self.slots]
+        with_d = [i for i, own in enumerate(modes) if own != "linear"]
+        with_U = [i for i, own in enumerate(modes) if own != "translate"]
+        self.first_d, self.first_U = min(with_d, default=0), min(with_U, default=0)
+        self.lay_out(roots, modes)
 
         # Drawn in this order, whatever the mode, so that after one seed the modes start alike in all that they share.
-        vectors, V = torch.randn(vocab_size, dim), torch.randn(len(self.slots), dim, rank)[owners["U"]]
-        self.E = nn.Parameter(STD * torch.cat([vectors, torch.randn(n_words - vocab_size, dim)])[roots])  # [roots, d]
-        self.d = nn.Parameter(torch.zeros(len(owners["d"]), dim)) if owners["d"] else None
-        self.U = nn.Parameter(torch.zeros_like(V)) if len(V) else None
-        self.V = nn.Parameter(STD * V) if len(V) else None
+        token_rows = torch.randn(vocab_size, dim)
+        V = torch.randn(len(self.slots), dim, rank)[with_U]
+        other_rows = torch.randn(n_words - vocab_size, dim)
+        self.E = nn.Parameter(torch.cat([token_rows, other_rows])[roots].mul_(STD))  # [roots, d]
+        self.d = nn.Parameter(torch.zeros(len(with_d), dim)) if with_d else None  # so a form starts as its root
+        self.U = nn.Parameter(torch.zeros_like(V)) if with_U else None
+        self.V = nn.Parameter(STD * V) if with_U else None
 
-    def table(self) -> Tensor:
-        rows: Tensor = self.E
-        for start, end, mode in self.levels:  # unlike indexing, index_select has a deterministic gradient on a CPU
-            slot = self.slot[start:end]
-            x = F.embedding(self.parent[start:end], rows)  # [blocks, BLOCK, d]
-            if "U" in MODES[mode] and self.U is not None and self.V is not None:
-                U, V = orthogonal(self.U, self.V) if mode == "rotate" else (self.U, self.V)
-                own = slot - self.first["U"]
-                x = x + x @ V.index_select(0, own) @ U.index_select(0, own).mT
-            if "d" in MODES[mode] and self.d is not None:
-                x = x + self.d.index_select(0, slot - self.first["d"])[:, None]
-            rows = torch.cat([rows, x.flatten(0, 1)])
-        return rows.index_select(0, self.row)
-
-
-def spelling_of(tokens: Sequence[str]) -> list[dict[Hashable, float]]:
-    """Each token's runs of 3 to 5 letters, and its first and last one or two, with their weights."""
-    runs: list[list[str]] = []
-    ends: list[list[tuple[str, str]]] = []
-    for token in tokens:
-        space = shape_of(token)[0]
-        word = token.removeprefix(space).lower()
-        marked, sizes = f"<{word}>", (1, 2)[: len(word)]
-        runs.append(sorted({marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)}))
-        ends.append([("first", token[: len(space) + n]) for n in sizes] + [("last", word[-n:]) for n in sizes])
-    count = Counter(chain(*runs, *ends))
-    runs = [[run for run in own if count[run] >= SHARED] for own in runs]
-    return [
-        {**{run: len(own) ** -0.5 for run in own}, **{end: 0.5 for end in edges if count[end] >= SHARED}}
-        for own, edges in zip(runs, ends, strict=True)
-    ]
+    def lay_out(self, roots: list[int], modes: list[str]) -> None:
+        """Put the roots first, then blocks of words by depth and slot, so that a parent comes before its children."""
+        slot_number = {slot: i for i, slot in enumerate(self.slots)}
+        groups = defaultdict(list)
+        for word, (name, _) in sorted(self.links.items()):
+            groups[len(ancestors(word, self.links)), slot_number[name]].append(word)
+        row = {word: i for i, word in enumerate(roots)}
+        parents: list[int] = []  # for each row after the roots, the row that it is computed from
+        slots: list[int] = []  # for each block
+        first_block: dict[tuple[int, str], int] = {}  # a level is the blocks of one depth and mode
+        last_block: dict[tuple[int, str], int] = {}
+        for (depth, slot), words in sorted(groups.items()):
+            for word in words:
+                row[word] = len(roots) + len(parents)
+                parents.append(row[self.links[word][1]])
+            parents += [0] * (-len(words) % BLOCK)  # fill the last block
+            first_block.setdefault((depth, modes[slot]), len(slots))
+            slots += [slot] * math.ceil(len(words) / BLOCK)
+            last_block[depth, modes[slot]] = len(slots)
+        self.levels = [(start, last_block[depth, mode], mode) for (depth, mode), start in first_block.items()]
+        self.layout["parent"] = integers(parents).view(-1, BLOCK)
+        self.layout["slot"] = integers(slots)
+        self.layout["row"] = integers([row[word] for word in range(self.num_embeddings)])
 
 
-class Bags(nn.Module):
-    """A fixed sparse matrix: row `rows[i]` of the output gets `weights[i]` times row `columns[i]` of the input."""
+# ---- The factored table ----
 
-    columns: Tensor
-    starts: Tensor
-    weights: Tensor
-
-    def __init__(self, rows: Tensor, columns: Tensor, weights: Tensor) -> None:
-        super().__init__()
-        order, sizes = rows.argsort(stable=True), rows.bincount()
-        self.register_buffer("columns", columns[order])
-        self.register_buffer("starts", sizes.cumsum(0) - sizes)
-        self.register_buffer("weights", weights[order])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.embedding_bag(self.columns, x, self.starts, mode="sum", per_sample_weights=self.weights)
-
-
-class BagSum(torch.autograd.Function):
-    """The gradient of a sparse product is the transposed product. torch's own would sort the indices at each step."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bags: Bags, transposed: Bags) -> Tensor:
-        ctx.transposed = transposed
-        return bags(x.detach())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return ctx.transposed(grad.contiguous()), None, None
+PARTS = "own", "spelling", "operators"  # what an ablation may leave out
+SHARED = 4  # a piece of spelling gets a vector if this many tokens have it
 
 
 class FactoredEmbedding(ComputedEmbedding):
@@ -276,13 +399,32 @@ class FactoredEmbedding(ComputedEmbedding):
     token's own. A step moves them all, so they want a third of a free table's learning rate.
     """
 
-    applies: Tensor  # [V, 3 * rank] 1 where a row of U and V belongs to an operator that the token has
+    def table(self) -> Tensor:
+        index = self.layout.beside(self.E)
+        bags = index["bags.columns"], index["bags.starts"], index["bags.weights"]
+        transposed = index["transposed.columns"], index["transposed.starts"], index["transposed.weights"]
+        x = BagSum.apply(self.E, *bags, *transposed).to(product_dtype(self.E))  # [V, d] the sum of each token's parts
+        inner = (x @ self.V.T).mul_(index["applies"].to(x.dtype))  # [V, 3 * rank], 0 for an operator that it lacks
+        return torch.addmm(x, inner, self.U).to(self.E.dtype)  # x + inner @ U
+
+    @property
+    def weight(self) -> Tensor:
+        return self.latest.get(self)  # for code that expects an nn.Embedding
+
+    def vector_parameters(self) -> list[nn.Parameter]:
+        return [self.E]
+
+    def flops(self) -> int:
+        """Of building the table and its gradient. torch's counter does not see the sums."""
+        sums = 2 * len(self.layout["bags.columns"]) * self.embedding_dim
+        products = 2 * 2 * self.num_embeddings * self.U.numel()
+        return 2 * sums + 3 * products
 
     @classmethod
     def from_vocab(
         cls,
-        tokens: Sequence[str],
-        forest: Mapping[str, Any],
+        tokens: Vocabulary,
+        forest: Forest,
         dim: int,
         rank: int = 16,
         shuffle_seed: int | None = None,
@@ -291,179 +433,377 @@ class FactoredEmbedding(ComputedEmbedding):
         """Factor any tokenizer's tokens. `shuffle_seed` gives inflected words wrong roots; an empty forest, none."""
         if not set(without) <= set(PARTS):
             raise ValueError(f"unknown part in {without}; choose from {', '.join(PARTS)}")
-        shapes = [shape_of(token) for token in tokens]
-        bare = [token.removeprefix(space).lower() for token, (space, _) in zip(tokens, shapes, strict=True)]
+        strings = token_strings(tokens)
+        shapes = [shape_of(token) for token in strings]
+        bare = [entry_of(token) for token in strings]  # " Walked" and "walked" are one word
         words, links = find_links(list(dict.fromkeys(bare)), forest)
         tied = links if shuffle_seed is None else shuffle_roots(words, links, shuffle_seed)
-        index, classes = {word: i for i, word in enumerate(words)}, defaultdict(set)
-        for slot, parent in forest["parent"].values():
-            classes[parent].add(slot.partition(".")[0])  # `walk` inflects as a noun and as a verb
-        parts = [{} for _ in tokens] if "spelling" in without else spelling_of(tokens)
-        operators = []
-        for i, (word, (space, case), own) in enumerate(zip(bare, shapes, parts, strict=True)):
-            slot = links.get(index[word], ("",))[0]
-            own["root", words[root_of(index[word], tied)]] = 1
-            own["shape", space, case, word.isalpha(), word.isdigit()] = 1
-            if slot:
-                own["slot", slot] = 1
-            if kinds := classes.get(words[root_of(index[word], links)]):
-                own["class", slot, space, case, *sorted(kinds)] = 0.5
-            if "own" not in without:
-                own["own", i] = 0.5
-            operators.append([bool(space), case == "capitalize", bool(slot)])
-        return cls(parts, torch.tensor(operators), dim, 0 if "operators" in without else rank)
+        number = {word: i for i, word in enumerate(words)}
+        slots = [links[number[word]][0] if number[word] in links else "" for word in bare]
+        classes = defaultdict(set)  # `walk` inflects as a noun and as a verb
+        for slot, parent in forest.get("parent", {}).values():
+            classes[parent].add(slot.partition(".")[0])
 
-    def __init__(self, parts: Sequence[Mapping[Any, float]], operators: Tensor, dim: int, rank: int) -> None:
+        def all_parts() -> Iterator[Parts]:
+            spellings = ({} for _ in strings) if "spelling" in without else spelling_of(strings)
+            for i, parts in enumerate(spellings):
+                word, slot, (space, case) = bare[i], slots[i], shapes[i]
+                parts["root", words[root_of(number[word], tied)]] = 1
+                parts["shape", space, case, word.isalpha(), word.isdigit()] = 1
+                if slot:
+                    parts["slot", slot] = 1
+                true_root = words[root_of(number[word], links)]  # the null leaves the class true
+                if true_root in classes:
+                    parts["class", slot, space, case, *sorted(classes[true_root])] = 0.5
+                if "own" not in without:
+                    parts["own", i] = 0.5
+                yield parts
+
+        operators = []  # each token's three: a leading space, a capital, an inflection
+        for (space, case), slot in zip(shapes, slots, strict=True):
+            operators.append([space != "", case == "capitalize", slot != ""])
+        return cls(all_parts(), integers(operators), dim, 0 if "operators" in without else rank)
+
+    def __init__(self, parts: Iterable[Parts], operators: Tensor, dim: int, rank: int) -> None:
         super().__init__()
-        self.num_embeddings, self.embedding_dim, self.n_inflected = len(parts), dim, int(operators[:, -1].sum())
-        members: dict[Any, dict[int, float]] = defaultdict(dict)  # part -> token -> weight
-        for i, own in enumerate(parts):
+        self.num_embeddings, self.embedding_dim = len(operators), dim
+        self.n_inflected = int(operators[:, -1].sum())
+        self.layout["applies"] = operators.repeat_interleave(rank, 1).float()
+        self.row = self.lay_out(parts)  # part -> its row in E
+        roots = [row for part, row in self.row.items() if part[0] == "root"]
+        self.n_roots = len(roots)
+
+        # Roots and V start at random. All other vectors, and U, start at zero.
+        V = torch.empty(self.layout["applies"].shape[1], dim)  # [3 * rank, d]: transposed, for speed
+        V.copy_(STD * torch.randn(dim, len(V)).T)
+        E = torch.zeros(max(self.row.values()) + 1, dim)  # [rows, d]
+        for start in range(0, len(roots), 4096):  # a few at a time, to spare memory
+            some = roots[start : start + 4096]
+            E[some] = STD * torch.randn(len(some), dim)
+        self.E = nn.Parameter(E)
+        self.U = nn.Parameter(torch.zeros_like(V))
+        self.V = nn.Parameter(V)
+
+    def lay_out(self, parts: Iterable[Parts]) -> dict[Any, int]:
+        """Give each part a row, and store the sparse [V, rows] matrix of weights, by token and by row."""
+        members, weights = defaultdict(list), defaultdict(list)  # part -> the tokens that have it, and their weights
+        for token, own in enumerate(parts):
             for part, weight in own.items():
-                members[part][i] = weight
-        sets = list(dict.fromkeys(map(tuple, members.values())))  # parts of the very same tokens share a row
-        random.Random(0).shuffle(sets)  # or the common parts come first, and one thread sums most of the gradient
-        rows = {own: i for i, own in enumerate(sets)}
-        self.row = {part: rows[tuple(own)] for part, own in members.items()}
-        entries: dict[tuple[int, int], float] = defaultdict(float)
-        for part, own in members.items():
-            for i, weight in own.items():
-                entries[i, self.row[part]] += weight
-        (token, row), weights = torch.tensor([*entries]).T, torch.tensor([*entries.values()])
-        self.bags, self.transposed = Bags(token, row, weights), Bags(row, token, weights)
-        self.register_buffer("applies", operators.repeat_interleave(rank, 1).float())
-        roots = [i for part, i in self.row.items() if part[0] == "root"]  # all other vectors start at zero
-        self.n_roots, V = len(roots), STD * torch.randn(dim, self.applies.shape[1]).T.contiguous()
-        self.E = nn.Parameter(torch.zeros(len(rows), dim))  # [rows, d]
-        self.E.data[roots] = STD * torch.randn(len(roots), dim)
-        self.U, self.V = nn.Parameter(torch.zeros_like(V)), nn.Parameter(V)  # [3 * rank, d]: transposed, for speed
+                members[part].append(token)
+                weights[part].append(weight)
 
-    def table(self) -> Tensor:
-        x = BagSum.apply(self.E, self.bags, self.transposed).to(product_dtype(self.E))
-        return torch.addmm(x, (x @ self.V.T).mul_(self.applies.to(x.dtype)), self.U).to(self.E.dtype)
+        # Parts of the very same tokens would only ever move together, so they share a row.
+        groups: dict[tuple[int, ...], list[float]] = {}
+        for part, tokens in members.items():
+            own_weights = weights.pop(part)
+            if earlier := groups.get(tuple(tokens)):
+                own_weights = [a + b for a, b in zip(earlier, own_weights, strict=True)]
+            groups[tuple(tokens)] = own_weights
+        order = list(groups)
+        random.Random(0).shuffle(order)  # or the common parts come first, and one thread sums most of the gradient
+        row_of = {group: row for row, group in enumerate(order)}
+
+        token_ids = integers([token for group in groups for token in group])
+        rows = integers([row_of[group] for group in groups]).repeat_interleave(integers([len(g) for g in groups]))
+        values = torch.tensor([weight for own in groups.values() for weight in own], dtype=torch.float, device="cpu")
+        for name, outputs, inputs in ("bags", token_ids, rows), ("transposed", rows, token_ids):
+            by_output, sizes = outputs.argsort(stable=True), outputs.bincount()
+            self.layout[f"{name}.columns"] = inputs[by_output]
+            self.layout[f"{name}.starts"] = sizes.cumsum(0) - sizes
+            self.layout[f"{name}.weights"] = values[by_output]
+        return {part: row_of[tuple(tokens)] for part, tokens in members.items()}
 
 
-class TiedHead(nn.Module):
-    """The output layer of someone else's model, in place of an nn.Linear that shares the embedding's weight."""
+def spelling_of(tokens: Sequence[str]) -> Iterator[Parts]:
+    """Each token's runs of 3 to 5 letters, and its first and last one or two, with their weights."""
 
-    def __init__(self, embedding: ComputedEmbedding) -> None:
-        super().__init__()
-        self.embedding = embedding
+    def pieces(token: str) -> tuple[list[str], list[tuple[str, str]]]:
+        space, word = shape_of(token)[0], entry_of(token)
+        marked = f"<{word}>"  # so that a run at the word's edge differs from one inside it
+        runs = {marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)}
+        sizes = [n for n in (1, 2) if n <= len(word)]
+        starts = [("first", token[: len(space) + n]) for n in sizes]  # these keep the space and the case
+        ends = [("last", word[-n:]) for n in sizes]
+        return sorted(runs), starts + ends
 
-    def forward(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.embedding.table())  # [..., V]
+    count: Counter[Hashable] = Counter()
+    for runs, edges in map(pieces, tokens):
+        count.update([*runs, *edges])
+    common = {piece for piece, n in count.items() if n >= SHARED}
+    count.clear()
+    for runs, edges in map(pieces, tokens):
+        runs = [run for run in runs if run in common]
+        parts: Parts = dict.fromkeys(runs, len(runs) ** -0.5) if runs else {}  # together, as loud as one vector
+        yield parts | {edge: 0.5 for edge in edges if edge in common}
+
+
+# ---- Linking tokens to their roots ----
+
+SPACES = " ", "Ġ", "▁"  # a leading space as tiktoken, byte-level BPE and SentencePiece write it
+CASES = {"lower": str.lower, "capitalize": str.capitalize, "upper": str.upper}
+MAX_CHAIN = 100  # links from a word to its root
+
+# Byte-level BPE writes a visible byte as the character of that number, and the others as characters from 256 up.
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
+BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(INVISIBLE)}
+
+
+def token_strings(tokens: Vocabulary) -> list[str]:
+    """The text of each id. A byte-level vocabulary is decoded, so that `ĠpÃ¤ivÃ¤t` is ` päivät`."""
+    if isinstance(tokens, Mapping):
+        by_id = {i: token for token, i in tokens.items()}
+        tokens = [by_id.get(i, "") for i in range(max(by_id) + 1)]
+    first = Counter(token[:1] for token in tokens)
+    if first["Ġ"] <= first[" "] + first["▁"]:
+        return list(tokens)
+    strings = []
+    for token in tokens:
+        if all(character in BYTE_OF for character in token):  # a special token may have others
+            token = bytes(BYTE_OF[character] for character in token).decode(errors="replace")
+        strings.append(token)
+    return strings
+
+
+def shape_of(token: str) -> tuple[str, str]:
+    """A token's leading space, and the name of its case ("" if it is mixed)."""
+    space = token[0] if token.startswith(SPACES) else ""
+    word = token.removeprefix(space)
+    for case, apply in CASES.items():
+        if apply(word) == word:
+            return space, case
+    return space, ""
+
+
+def entry_of(token: str) -> str:
+    """A token as a dictionary lists it: with no space, in lower case, and with its accents composed."""
+    word = token[1:] if token.startswith(SPACES) else token
+    return unicodedata.normalize("NFC", word.lower())
+
+
+def find_links(tokens: Sequence[str], forest: Forest) -> tuple[list[str], Links]:
+    """Link " Walked" to " Walk", keeping space and case. Returns the tokens, then the parents that they lack."""
+    if forest and "parent" not in forest:
+        raise ValueError('a forest is {"parent": {"walked": ["verb.past", "walk"]}}, or {} for none')
+    entries = forest.get("parent", {})
+    words = list(tokens)
+    number: dict[str, int] = {}
+    for i, word in enumerate(words):
+        number.setdefault(word, i)
+    links: Links = {}
+    taken = set()
+    for i, word in enumerate(words):  # grows as it goes, so that a chain is followed to its root
+        space, case = shape_of(word)
+        if entry_of(word) not in entries or not case:
+            continue
+        slot, lemma = entries[entry_of(word)]
+        parent = space + CASES[case](lemma)
+        if not unicodedata.is_normalized("NFC", word):
+            parent = unicodedata.normalize("NFD", parent)  # as the text has it
+        if parent == word:
+            continue  # the two differ only in case
+        if (slot, parent) in taken:
+            continue  # `was` and `were` would get one vector, and could never be told apart: the later stays a root
+        taken.add((slot, parent))
+        if parent not in number:
+            number[parent] = len(words)
+            words.append(parent)
+        links[i] = (slot, number[parent])
+    return words, links
+
+
+def ancestors(word: int, links: Links) -> list[int]:
+    """A word's parent, that word's parent, and so on to the root."""
+    chain = []
+    while word in links:
+        word = links[word][1]
+        chain.append(word)
+        if len(chain) > MAX_CHAIN:
+            raise ValueError(f"the dictionary has a cycle, or a chain of over {MAX_CHAIN} links")
+    return chain
+
+
+def root_of(word: int, links: Links) -> int:
+    return ancestors(word, links)[-1] if word in links else word
+
+
+def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tuple[str, ...] = "") -> Links:
+    """The null: each word takes the parent of another in its slot. Space, case and depth stay, so only meaning goes."""
+    groups = defaultdict(list)
+    for word, (slot, _) in links.items():
+        if slot.startswith(only):
+            groups[slot, len(ancestors(word, links)), shape_of(words[word])].append(word)
+    rng = random.Random(seed)
+    shuffled = {}
+    for group in groups.values():
+        rng.shuffle(group)
+        for i, word in enumerate(group):  # in a ring, so that none keeps its own
+            shuffled[word] = links[group[i - 1]]
+    return shuffled
+
+
+# ---- Kernels: plain computations, arranged for speed or memory. Tests hold each to its plain form. ----
+
+BAND = 128  # queries that attend at once on a CPU
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The precision in which autocast would multiply `x`."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention: [B, T, heads, d / heads] -> [B, T, d]."""
+    if q.is_cpu and torch.is_autocast_enabled("cpu"):  # torch's CPU kernel is slower in bf16 than in fp32
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float())
+    length = q.shape[1]
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if not q.is_cpu or length <= BAND:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    # That kernel also computes much of the future before it masks it, so a band of queries gets no later keys.
+    mask = q.new_full((length, length), -math.inf).triu(1)
+    bands = []
+    for number, queries in enumerate(q.split(BAND, 2)):
+        start, end = number * BAND, (number + 1) * BAND
+        bands.append(F.scaled_dot_product_attention(queries, k[:, :, :end], v[:, :, :end], mask[start:end, :end]))
+    return torch.cat(bands, 2).transpose(1, 2).flatten(2)
+
+
+def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of `h @ table.T`, over the targets that are not negative."""
+    return HeadLoss.apply(h, table, targets, product_dtype(h))[0]
 
 
 class HeadLoss(torch.autograd.Function):
-    """The mean cross-entropy of `h @ table.T`, a chunk of rows at a time, so that the logits never exist whole.
+    """Takes a chunk of rows at a time, so that the logits never exist whole.
 
     The gradient of a chunk's logits is softmax - one_hot. It is spent at once, while it is still in the cache.
     """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        vocab_size, chunk = len(table), 256 if h.is_cpu else 4096
+    def forward(h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        vocab_size = len(table)
+        chunk = 256 if h.is_cpu else 4096
         weight = table.to(dtype)
         if vocab_size % 8:  # tensor cores want a multiple of 8
             weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
-        loss, grad_h, grad_table = h.new_zeros((), dtype=torch.float32), [], table.new_zeros(weight.shape)
+        loss = h.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
+        grad_h, grad_table = [], table.new_zeros(weight.shape)
         for x, y in zip(h.to(dtype).split(chunk), targets.split(chunk), strict=True):
+            real = (y >= 0)[:, None]
+            right = torch.arange(len(y), device=y.device), y.clamp(min=0)
             logits = x @ weight.T  # [chunk, V]
-            logits[:, vocab_size:] = -math.inf  # the padding gets no probability
-            p = logits.softmax(-1, dtype=dtype)  # sums in fp32, and rounds once
-            log_sum = logits.amax(-1).float() - p.amax(-1).float().log()  # from the largest p, which cannot underflow
-            right = torch.arange(len(y), device=y.device), y  # on a CPU, scatter would copy all of p to fp32 and back
-            loss = loss + (log_sum - logits[right]).sum()
-            grad = p.index_put_(right, p[right] - 1)
-            grad_h.append(grad @ weight)
+            logits[:, vocab_size:].fill_(-math.inf)  # the added columns get no probability
+            top, own = logits.amax(-1).to(loss.dtype), logits[right]
+            p = torch.softmax(logits, -1, dtype=dtype, out=logits)  # sums in fp32, and rounds once
+            log_sum = top - p.amax(-1).to(loss.dtype).log()  # from the largest p, which cannot underflow
+            loss = loss + ((log_sum - own) * real[:, 0]).sum()
+            grad = p.index_put_(right, p[right] - 1)  # on a CPU, scatter would copy all of p to fp32 and back
+            grad_h.append(grad @ weight * real)
             if dtype == table.dtype:
-                grad_table.addmm_(grad.T, x)
+                grad_table.addmm_(grad.T, x * real)
             else:  # multiply in low precision, but sum in full
-                grad_table += grad.T @ x
-        ctx.save_for_backward(torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size])
-        return loss / len(h)
+                grad_table += grad.T @ (x * real)
+        return loss / (targets >= 0).sum().clamp(min=1), torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
-        grad_h, grad_table = ctx.saved_tensors
-        scale = grad / len(grad_h)
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[:3], *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+        h, table, targets, grad_h, grad_table = ctx.saved_tensors
+        real = targets >= 0
+        if torch.is_grad_enabled():  # for a second derivative, to which the saved gradients would be constants
+            p = (h @ table.T).softmax(-1)
+            grad_logits = (p - (targets[:, None] == torch.arange(len(table), device=h.device)).to(p)) * real[:, None]
+            grad_h, grad_table = grad_logits @ table, grad_logits.T @ h
+        scale = grad / real.sum().clamp(min=1)
         return scale * grad_h, scale * grad_table, None, None
 
 
-@dataclass(frozen=True)
-class GPTConfig:
-    """The trunk. The vocabulary's size is the embedding's."""
+class BagSum(torch.autograd.Function):
+    """A fixed sparse matrix times `x`. Its gradient is the transposed product; torch's own would sort at each step."""
 
-    n_layer: int = 6
-    n_head: int = 6
-    n_embd: int = 384
-    block_size: int = 512
+    @staticmethod
+    def forward(x: Tensor, columns: Tensor, starts: Tensor, weights: Tensor, *transposed: Tensor) -> Tensor:
+        if x.is_mps:  # which may lack embedding_bag
+            rows = torch.searchsorted(starts, torch.arange(len(columns), device=x.device), right=True) - 1
+            return x.new_zeros(len(starts), x.shape[1]).index_add_(0, rows, x[columns] * weights[:, None])
+        return F.embedding_bag(columns, x.detach(), starts, mode="sum", per_sample_weights=weights.to(x.dtype))
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[4:], *inputs[1:4])
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention over [B, heads, T, d / heads].
-
-    torch's CPU kernel is slower in bf16 than in fp32. It also computes much of the future before it masks it, so there
-    a band of queries gets no later keys.
-    """
-    if q.is_cpu and torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float())
-    length = q.shape[2]
-    if not q.is_cpu or length <= BAND:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    mask = q.new_full((length, length), -math.inf).triu(1)
-    bands = zip(q.split(BAND, 2), mask.split(BAND), range(BAND, length + BAND, BAND), strict=True)
-    parts = [F.scaled_dot_product_attention(x, k[:, :, :end], v[:, :, :end], m[:, :end]) for x, m, end in bands]
-    return torch.cat(parts, 2)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return BagSum.apply(grad.contiguous(), *ctx.saved_tensors), *[None] * 6
 
 
-class Block(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        d, self.n_head = config.n_embd, config.n_head
-        self.attn_norm, self.qkv, self.attn_out = nn.LayerNorm(d), nn.Linear(d, 3 * d), nn.Linear(d, d)
-        self.mlp_norm, self.mlp_in, self.mlp_out = nn.LayerNorm(d), nn.Linear(d, 4 * d), nn.Linear(4 * d, d)
-        residual = STD / math.sqrt(2 * config.n_layer)  # the stream starts no louder in a deeper model
-        for layer, std in (self.qkv, STD), (self.attn_out, residual), (self.mlp_in, STD), (self.mlp_out, residual):
-            nn.init.normal_(layer.weight, std=std)
-            nn.init.zeros_(layer.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1))  # [B, T, 3, heads, d / heads]
-        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))
-        x = x + self.attn_out(attend(q, k, v).transpose(1, 2).flatten(2))
-        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
+def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+    """(U', V') such that I + U' V'^T is a rotation: the Cayley transform of U V^T - V U^T, which is I at U = 0."""
+    left, right = torch.cat([U, V], -1), torch.cat([V, -U], -1)
+    with torch.autocast(U.device.type, enabled=False):  # by Woodbury's identity, only 2r x 2r is inverted
+        core = torch.eye(left.shape[-1], dtype=U.dtype, device=U.device) - right.mT @ left / 2
+        return left @ torch.linalg.inv_ex(core)[0], right
 
 
-class GPT(nn.Module):
-    """A pre-LayerNorm GPT whose head is its embedding. The embedding is used as it comes, never initialised again."""
+def integers(values: list) -> Tensor:
+    return torch.tensor(values, dtype=torch.long, device="cpu")  # real numbers, even while a model is built on meta
 
-    def __init__(self, config: GPTConfig, embedding: ComputedEmbedding | nn.Embedding) -> None:
-        super().__init__()
-        if embedding.embedding_dim != config.n_embd or config.n_embd % config.n_head:
-            raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
-        self.config, self.embedding = config, embedding
-        self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
-        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.n_layer)))
-        self.norm = nn.LayerNorm(config.n_embd)
 
-    def table(self) -> Tensor:
-        return self.embedding.table() if isinstance(self.embedding, ComputedEmbedding) else self.embedding.weight
+class Layout(dict[str, Tensor]):
+    """A table's fixed indices and weights. As buffers, they would be averaged, rounded or emptied with the model."""
 
-    def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
-        return self.norm(self.blocks(F.embedding(ids, table) + self.position[: ids.shape[1]]))  # [B, T, d]
+    def beside(self, parameter: Tensor) -> "Layout":
+        for name, value in self.items():
+            if value.device != parameter.device and not parameter.is_meta:
+                with torch.inference_mode(False):  # training may follow
+                    self[name] = value.to(parameter.device)
+        return self
 
-    def forward(self, ids: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
-        """The logits [B, T, V], or with `targets` the mean loss in nats. Pass `table` to share it between calls."""
-        table = self.table() if table is None else table
-        h = self.hidden(ids, table)
-        if targets is None:
-            return h @ table.T
-        return HeadLoss.apply(h.flatten(0, 1), table, targets.flatten(), product_dtype(h))
+    def save(self, state: dict[str, Tensor], prefix: str) -> None:
+        for name, value in self.items():
+            state[prefix + name] = value.clone()
 
-    def fold(self) -> "GPT":
-        """A copy that gives the same logits from a plain nn.Embedding."""
-        folded = copy.deepcopy(self)
-        if isinstance(self.embedding, ComputedEmbedding):
-            folded.embedding = self.embedding.fold()
-        return folded
+    def load(self, state: dict[str, Tensor], prefix: str) -> None:
+        for name, value in self.items():
+            stored = state.pop(prefix + name, value)
+            if stored.shape != value.shape:
+                raise RuntimeError("these weights are of a table with other tokens or another dictionary")
+            if stored.is_floating_point() and not value.is_floating_point():  # the state is an average of several
+                stored = stored.round()
+            self[name] = stored.to(value, copy=True)
+
+
+class Latest:
+    """The table that was built last, so that a step, or a whole generation, builds it once."""
+
+    def __init__(self) -> None:
+        self.table: Tensor | None = None
+        self.state: list[Any] = []
+
+    def __reduce__(self) -> tuple:
+        return Latest, ()  # a copy of the model starts with none
+
+    def get(self, embedding: Any, leave: bool = False) -> Tensor:
+        """A table with a gradient serves one backward pass: the input leaves a new one, and the head takes it."""
+        training = torch.is_grad_enabled()
+        if torch.compiler.is_compiling() or (training and not leave and self.table is None):
+            return embedding.table()
+        state: list[Any] = [training, torch.is_inference_mode_enabled(), embedding.training]
+        for p in embedding.parameters():
+            state += [id(p), p._version, p.device, product_dtype(p)]
+            if not training and not p.is_meta:  # a write to `.data` leaves the version as it was, so look as well
+                state.append(p.flatten()[:: p.numel() // 256 + 1].tolist())
+        table = self.table
+        if table is None or state != self.state or (training and leave):
+            table = embedding.table()
+        self.table, self.state = (table if leave or not training else None), state
+        return table

@@ -1,11 +1,11 @@
-"""Token ids on disk, in the layout that modded-nanogpt reads: 256 little-endian int32, then uint16 tokens."""
+"""Token ids on disk, in the layout that modded-nanogpt reads: 256 little-endian int32, then uint16 tokens.
+
+A vocabulary too large for that gets uint32 tokens, under the header that llm.c gives them.
+"""
 
 import hashlib
 import json
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import chain, count, islice
 from pathlib import Path
 
@@ -13,22 +13,25 @@ import numpy as np
 
 from cli import InputError
 
-MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
+HEADER_BYTES = 1024
+HEADERS = {"<u2": [20240520, 1], "<u4": [20240801, 7]}  # the tokens' type -> the magic number and the version
 SHARD_TOKENS = 100_000_000
 CHUNK = 1 << 20  # tokens held in memory while writing
 CHECKSUMS = "sha256.json"
 
 
-def write(folder: Path, split: str, paragraphs: Iterable[list[int]]) -> None:
+def write(folder: Path, split: str, paragraphs: Iterable[list[int]], vocab_size: int) -> None:
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     tokens = chain.from_iterable(paragraphs)
     for number, first in zip(count(), tokens):
         shard, size = chain([first], islice(tokens, SHARD_TOKENS - 1)), 0
         with open(folder / f"{split}_{number:06}.bin", "wb") as file:
             file.seek(HEADER_BYTES)
-            while len(chunk := np.fromiter(islice(shard, CHUNK), dtype="<u2")):
-                size += file.write(chunk.tobytes()) // 2
+            while len(chunk := np.fromiter(islice(shard, CHUNK), dtype=dtype)):
+                file.write(chunk.tobytes())
+                size += len(chunk)
             file.seek(0)
-            file.write(np.array([MAGIC, VERSION, size] + [0] * 253, dtype="<i4").tobytes())
+            file.write(np.array([*HEADERS[dtype], size] + [0] * 253, dtype="<i4").tobytes())
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -39,25 +42,12 @@ def checksums(folder: Path) -> dict[str, str]:
     return sums
 
 
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """A place to write shards, which becomes `folder`, with their checksums, only once they are whole."""
-    folder = folder.resolve()
-    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        (partial / CHECKSUMS).write_text(json.dumps(checksums(partial), indent=1), encoding="utf-8")
-        try:
-            partial.replace(folder)
-        except OSError:
-            if checksums(folder) != checksums(partial):  # else another run has just written the same
-                raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def seal(folder: Path) -> None:
+    (folder / CHECKSUMS).write_text(json.dumps(checksums(folder), indent=1), encoding="utf-8")
 
 
-def verify(folder: Path) -> None:
+def verify(folder: Path) -> dict[str, str]:
+    """The checksums of a folder's files, if they are those that it was sealed with."""
     try:
         expected, found = json.loads((folder / CHECKSUMS).read_text(encoding="utf-8")), checksums(folder)
         damaged = sorted(name for name, _ in expected.items() ^ found.items())
@@ -65,6 +55,7 @@ def verify(folder: Path) -> None:
         damaged = [CHECKSUMS]
     if damaged:
         raise InputError(f"the shard file {folder / damaged[0]} is damaged; delete its folder, and it is made again")
+    return found
 
 
 class Stream:
@@ -72,7 +63,9 @@ class Stream:
 
     def __init__(self, folder: Path, split: str) -> None:
         self.paths = sorted(folder.glob(f"{split}_*.bin"))
-        self.offsets = np.cumsum([0] + [(path.stat().st_size - HEADER_BYTES) // 2 for path in self.paths]).tolist()
+        headers = [np.fromfile(path, "<i4", 3).tolist() for path in self.paths]
+        self.dtype = "<u2" if headers[0][:2] == HEADERS["<u2"] else "<u4"
+        self.offsets = np.cumsum([0] + [size for _, _, size in headers]).tolist()
 
     def __len__(self) -> int:
         return self.offsets[-1]
@@ -80,8 +73,11 @@ class Stream:
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
         parts = [
-            np.memmap(path, dtype="<u2", mode="r", offset=HEADER_BYTES)[max(start - first, 0) : stop - first]
+            np.memmap(path, dtype=self.dtype, mode="r", offset=HEADER_BYTES)[max(start - first, 0) : stop - first]
             for path, first, end in zip(self.paths, self.offsets, self.offsets[1:], strict=False)
             if first < stop and start < end
         ]
         return np.concatenate([np.empty(0, dtype=np.int64), *parts])
+
+
+Tokens = Stream | np.ndarray

@@ -1,34 +1,72 @@
-"""One training step: its batch, its learning rate and its update. The benchmark times this very code."""
+"""One training step: its batch, its learning rate, its cost and its update. The benchmark times this very code."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import lru_cache
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.flop_counter import FlopCounterMode
 
-from cli import Config
-from evaluate import Tokens
-from hardware import Machine, keep_freed_memory
-from model import GPT, GPTConfig
+import hardware
+from cli import Config, require
+from hardware import Machine
+from model import GPT, ComputedEmbedding, GPTConfig
+from shards import Tokens
 
 MICRO_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 32768}  # tokens in one forward pass, unless --micro_batch says
+COMPILE_FLOPS = 2e16  # a few minutes of a GPU's eager time, against about one to compile
+NO_LIMIT = sys.maxsize  # the steps of a run that only the validation score stops
+
+
+# ---- Batches. They depend on the seed and the step, and on no state, so a resumed run gets the same. ----
+
+
+def random_starts(n_tokens: int, cfg: Config, step: int) -> Iterable[int]:
+    return np.random.default_rng([cfg.seed, step]).integers(n_tokens - cfg.block_size, size=cfg.batch_size)
+
+
+@lru_cache(maxsize=2)
+def starts_of_pass(n_tokens: int, block_size: int, seed: int, number: int) -> np.ndarray:
+    """Windows that tile the stream as a ring, from a random token, in a random order."""
+    rng = np.random.default_rng([seed, number, 1])
+    first = rng.integers(n_tokens)
+    return (first + block_size * rng.permutation(math.ceil(n_tokens / block_size))) % n_tokens
+
+
+def pass_starts(n_tokens: int, cfg: Config, step: int) -> Iterable[int]:
+    for window in range(step * cfg.batch_size, (step + 1) * cfg.batch_size):
+        number, place = divmod(window, math.ceil(n_tokens / cfg.block_size))
+        yield starts_of_pass(n_tokens, cfg.block_size, cfg.seed, number)[place]
+
+
+WINDOWS = {"random": random_starts, "passes": pass_starts}
 
 
 def get_batch(tokens: Tokens, cfg: Config, step: int, machine: Machine) -> Tensor:
-    """This rank's share of the step's windows [B, T + 1]. They depend on the seed and the step, and on no state."""
-    starts = np.random.default_rng([cfg.seed, step]).integers(len(tokens) - cfg.block_size, size=cfg.batch_size)
-    mine = starts[machine.rank :: machine.world]
-    batch = torch.from_numpy(np.stack([tokens[start : start + cfg.block_size + 1] for start in mine]))
+    """This rank's share of the step's windows: [B, T + 1]."""
+    starts = list(WINDOWS[cfg.windows](len(tokens), cfg, step))
+    windows = []
+    for start in starts[machine.rank :: machine.world]:
+        end = start + cfg.block_size + 1
+        windows.append(np.concatenate([tokens[start:end], tokens[: max(end - len(tokens), 0)]]))  # round the ring
+    batch = torch.from_numpy(np.stack(windows))
     if machine.device.type == "cuda":
         return batch.pin_memory().to(machine.device, non_blocking=True)  # the host does not wait for the GPU
     return batch.to(machine.device)
 
 
+# ---- Schedules: (share of the peak rate, Adam's beta1) at a step ----
+
+
 def onecycle(step: int, steps: int, cfg: Config) -> tuple[float, float]:
-    """(share of the peak rate, Adam's beta1) as torch's OneCycleLR sets them with 5% warm-up, but without state."""
+    """As torch's OneCycleLR with 5% warm-up, but without state."""
     peak = 0.05 * steps - 1
     if step < peak:
         floor, height = 1 / 25, (1 - math.cos(math.pi * step / peak)) / 2
@@ -41,52 +79,165 @@ def constant(step: int, steps: int, cfg: Config) -> tuple[float, float]:
     return min((step + 1) / max(cfg.warmup, 1), 1), 0.9
 
 
-SCHEDULES = {"onecycle": onecycle, "constant": constant}
+def trapezoid(step: int, steps: int, cfg: Config) -> tuple[float, float]:
+    """Warm up over the first 5%, hold, and fall in a line to zero over the last 70%."""
+    return min((step + 1) / (0.05 * steps), 1, (steps - step) / (0.7 * steps)), 0.9
 
 
-def make_optimizer(model: GPT, cfg: Config) -> torch.optim.AdamW:
-    """--table_lr moves the vectors of the table. U and V are matrices, and move at --lr like the trunk's."""
-    vectors = ("embedding.weight", "embedding.E", "embedding.d")
-    groups = [
-        {"params": [p for name, p in model.named_parameters() if name in vectors], "peak": cfg.table_lr},
-        {"params": [p for name, p in model.named_parameters() if name not in vectors], "peak": cfg.lr},
-    ]
-    return torch.optim.AdamW(groups, weight_decay=cfg.weight_decay, fused=True)
+SCHEDULES = {"onecycle": onecycle, "constant": constant, "trapezoid": trapezoid}
 
 
-def set_rate(optimizer: torch.optim.AdamW, share: float, beta1: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"], group["betas"] = share * group["peak"], (beta1, group["betas"][1])
+# ---- The cost of a step ----
 
 
 def flops_per_token(trunk: GPTConfig, vocab_size: int) -> int:
     """Of the matrix products, forward and backward: the blocks, the head, and the causal half of attention."""
-    return 6 * trunk.n_embd * (trunk.n_layer * (12 * trunk.n_embd + trunk.block_size) + vocab_size)
+    mlp_matrices = 2 if trunk.trunk == "gpt2" else 3
+    block = 4 * trunk.n_embd + mlp_matrices * trunk.n_hidden + trunk.block_size
+    return 6 * trunk.n_embd * (trunk.n_layer * block + vocab_size)
 
 
-def make_step(model: GPT, optimizer: torch.optim.AdamW, cfg: Config, machine: Machine) -> Callable[[Tensor], Tensor]:
+def table_flops(embedding: nn.Module) -> int:
+    """Of building the table and its gradient once: what it says itself, or else what torch counts."""
+    if not isinstance(embedding, ComputedEmbedding):
+        return 0
+    if callable(own := getattr(embedding, "flops", None)):
+        return int(own())
+    with FlopCounterMode(display=False) as counter:
+        table = embedding.table()
+        if table.requires_grad:
+            table.sum().backward()
+    embedding.zero_grad()
+    return counter.get_total_flops()
+
+
+def step_flops(model: GPT, cfg: Config) -> int:
+    per_token = flops_per_token(model.config, model.embedding.num_embeddings)
+    return per_token * cfg.batch_size * cfg.block_size + table_flops(model.embedding)
+
+
+def count_steps(cfg: Config, n_tokens: int, flops: int) -> int:
+    """The length of a run whose steps cost `flops` each."""
+    if cfg.steps:
+        return cfg.steps
+    if cfg.tflops:
+        require(cfg.tflops * 1e12 >= flops, f"--tflops={cfg.tflops} is less than one step, {flops / 1e12:.2g}")
+        return int(cfg.tflops * 1e12 / flops)
+    if cfg.schedule == "constant":
+        return NO_LIMIT
+    return max(int(cfg.passes * n_tokens / (cfg.batch_size * cfg.block_size)), 1)
+
+
+# ---- Optimisers ----
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
+
+    torch.optim.Muon makes the same update, but always in bf16, which is slow on a CPU that has to emulate it.
+    """
+
+    MOMENTUM = 0.95
+
+    def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(matrices, {"lr": lr, "peak": lr, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        by_shape = defaultdict(list)
+        for p in group["params"]:
+            by_shape[p.shape].append(p)
+        for (rows, columns), matrices in by_shape.items():
+            updates = []
+            for p in matrices:
+                if not self.state[p]:
+                    self.state[p]["momentum"] = torch.zeros_like(p)
+                momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - self.MOMENTUM)
+                updates.append(p.grad.lerp(momentum, self.MOMENTUM))
+            rate = group["lr"] * math.sqrt(max(rows / columns, 1))  # a tall matrix has more outputs to move
+            for p, update in zip(matrices, orthogonalise(torch.stack(updates).to(self.dtype)), strict=True):
+                p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which take the singular values of each matrix in [n, rows, columns] close to 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT  # the smaller Gram matrix
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x
+
+
+def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> list[Optimizer]:
+    """--table_lr moves the table's vectors, --muon_lr the blocks' matrices if Muon has them, and --lr the rest."""
+    table = model.embedding
+    vectors = table.vector_parameters() if isinstance(table, ComputedEmbedding) else list(table.parameters())
+    matrices = [p for p in model.blocks.parameters() if p.dim() == 2 and cfg.optimizer == "muon"]
+    taken = {id(p) for p in vectors + matrices}
+    rest = [p for p in model.parameters() if id(p) not in taken]
+    groups = [{"params": vectors, "peak": cfg.table_lr}, {"params": rest, "peak": cfg.lr}]
+    adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
+    return [adamw, Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)] if matrices else [adamw]
+
+
+def set_rate(optimizers: list[Optimizer], share: float, beta1: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = share * group["peak"]
+            if "betas" in group:
+                group["betas"] = beta1, group["betas"][1]
+
+
+# ---- The update ----
+
+
+def seed_dropout(cfg: Config, step: int, machine: Machine) -> None:
+    """Noise in the model, like the batch, depends on the seed and the step."""
+    seed = int(np.random.default_rng([cfg.seed, step, 2, machine.rank]).integers(2**62))
+    if machine.device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+def worth_compiling(cfg: Config, flops: float, machine: Machine) -> bool:
+    if cfg.compile is not None:
+        return cfg.compile
+    return flops / machine.world > COMPILE_FLOPS and hardware.has_triton(machine.device)
+
+
+def make_step(
+    model: GPT, optimizers: list[Optimizer], cfg: Config, machine: Machine, compiled: bool = False
+) -> Callable[[Tensor], Tensor]:
     """A function that trains on this rank's windows, and returns their share of the global batch's mean loss."""
     micro_batch = cfg.micro_batch or max(MICRO_TOKENS[machine.device.type] // cfg.block_size, 1)
-    keep_freed_memory()
+    hardware.keep_freed_memory()
     forward: Callable[..., Tensor] = model
-    build_table, no_sync = model.table, nullcontext
+    no_sync: Callable = nullcontext
     if machine.world > 1:
-        forward = ddp = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
-        no_sync = ddp.no_sync  # type: ignore[assignment]
-    if cfg.compile:
+        forward = ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        no_sync = ddp.no_sync
+    if compiled:
+        cuda = machine.device.type == "cuda"
+        require(not cuda or hardware.has_triton(machine.device), "--compile needs Triton, and a GPU from Volta on")
         # A CUDA graph reuses its output buffers, so it cannot accumulate over micro-batches.
-        graphs = machine.device.type == "cuda" and machine.world == 1 and micro_batch >= cfg.batch_size
+        graphs = cuda and machine.world == 1 and micro_batch >= cfg.batch_size
         forward = torch.compile(forward, mode="reduce-overhead" if graphs else None, dynamic=False)
 
-    def step(batch: Tensor) -> Tensor:
-        def loss_of(windows: Tensor, table: Tensor) -> Tensor:
-            with machine.autocast():  # DistributedDataParallel averages over ranks, whose shares may be uneven
-                return forward(windows[:, :-1], windows[:, 1:], table) * (len(windows) * machine.world / cfg.batch_size)
+    def loss_of(windows: Tensor, table: Tensor) -> Tensor:
+        with machine.autocast():  # DistributedDataParallel averages over ranks, whose shares may be uneven
+            return forward(windows[:, :-1], windows[:, 1:], table) * (len(windows) * machine.world / cfg.batch_size)
 
+    def step(batch: Tensor) -> Tensor:
         # The table is built once. All micro-batches but the last leave their gradient on a detached copy, and the
         # last carries the sum back through the operators.
         with machine.autocast():  # the operators' products take the precision of the trunk's
-            table = build_table()
+            table = model.table()
         detached = table.detach().requires_grad_(table.requires_grad)
         *earlier, last = batch.split(micro_batch)
         total = torch.zeros((), device=machine.device)
@@ -100,9 +251,11 @@ def make_step(model: GPT, optimizer: torch.optim.AdamW, cfg: Config, machine: Ma
             loss.backward()
         else:
             torch.autograd.backward([loss, table], [None, detached.grad])  # type: ignore[list-item]
-        torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-        optimizer.step()
-        optimizer.zero_grad()
+        if cfg.grad_clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return (total + loss.detach()) / machine.world
 
     return step

@@ -1,16 +1,21 @@
-"""Fit a lossless tokenizer on the training paragraphs, and write every split as uint16 shards.
+"""Fit a lossless tokenizer on the training paragraphs, and write every split as shards of token ids.
 
 python tokenize_words.py --data=demo --tokenizer=word --out=shards/demo
 """
 
 import json
+import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
+import filelock
 import regex
 import tiktoken
 import tiktoken.load
@@ -19,6 +24,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 import build_dictionary
 import cli
 import corpus
+import forests
 import shards
 
 data = "wikitext"  # wikitext, demo, a file or a folder
@@ -29,6 +35,7 @@ vocab = 16000  # the most tokens, the separator and the 256 bytes included
 out = ""  # a new folder for vocab.json and the shards
 
 FORMAT = 1
+MAX_VOCAB = 1_000_000
 BYTES = [bytes([byte]) for byte in range(256)]
 GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
 # As GPT-2 splits text: a contraction; a word, a number or a run of punctuation, each with its leading space; or white
@@ -54,10 +61,11 @@ class Tokenizer:
     def __init__(self, kind: str, pattern: str, pieces: list[bytes], forms: Forms | None = None) -> None:
         self.kind, self.pattern, self.pieces, self.forms = kind, pattern, pieces, forms or {}
         self._words = {tuple(ids): word.encode() for word, ids in self.forms.items()}
-        self._operators = {i for ids in self._words for i in ids[1:]}
+        self.operators = {i for ids in self._words for i in ids[1:]}
         self.separator, self.vocab_size = len(pieces), len(pieces) + 1
         self._bytes = [*pieces, b"\n"]
         self.tokens = [piece.decode(errors="replace") for piece in self._bytes]  # what from_vocab takes
+        self.texts = self.tokens  # what each adds to a text, which for another's tokens is not how they are written
 
     @cached_property
     def _encode(self) -> Callable[[str], list[int]]:
@@ -89,7 +97,7 @@ class Tokenizer:
         """Operators that make no word, as in a sample, are written out: `walk<noun.plural><adj.sup>`."""
         words: list[tuple[int, ...]] = []
         for i in ids:
-            words.append((*words.pop(), i) if words and i in self._operators else (i,))
+            words.append((*words.pop(), i) if words and i in self.operators else (i,))
         spelled = b"".join([self._words.get(word) or b"".join([self._bytes[i] for i in word]) for word in words])
         try:
             return spelled.decode("utf-8", "surrogatepass")
@@ -104,8 +112,97 @@ class Tokenizer:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tokenizer":
+        if "tokens" in stored:
+            return Outside(**{key: value for key, value in stored.items() if key != "format"})
         pieces = [piece.encode("latin-1") for piece in stored["pieces"]]
         return cls(stored["kind"], stored["pattern"], pieces, stored.get("forms"))
+
+
+@dataclass(eq=False)
+class Outside(Tokenizer):
+    """Someone else's tokenizer. It is trusted with nothing: each paragraph that is scored must decode back."""
+
+    kind: str
+    name: str  # for messages
+    tokens: list[str]
+    texts: list[str]
+    separator: int
+    document: str = ""  # a tokenizer.json. One that is written in Python cannot be stored, and has none
+
+    def __post_init__(self) -> None:
+        self.vocab_size, self.operators = len(self.tokens), set()
+
+    @cached_property
+    def inner(self) -> Any:
+        return Document(self.document)
+
+    @classmethod
+    def wrap(cls, kind: str, name: str, inner: Any, separator: int | None = None) -> "Outside":
+        """`inner` has encode, decode and tokens. The separator is its last token if that is a newline, or a new one."""
+        with cli.blame(name):
+            tokens = [t.decode(errors="replace") if isinstance(t, bytes) else t for t in inner.tokens]
+            cli.require(all(isinstance(t, str) for t in tokens), f"{name}: `tokens` must be strings, in order of id")
+            cli.require(len(tokens) <= MAX_VOCAB, f"{name} has more tokens than the limit of {MAX_VOCAB:,}")
+            anchor = list(inner.encode("a"))  # a decoder may drop the space of a text's first token
+        texts = list(tokens)
+        for i in range(len(tokens)):
+            with suppress(Exception):  # a part of a character need not decode alone
+                texts[i] = inner.decode([*anchor, i]).removeprefix("a")
+        if separator is None:
+            if tokens[-1:] != ["\n"]:
+                tokens, texts = [*tokens, "\n"], [*texts, "\n"]
+            separator = len(tokens) - 1
+        wrapped = cls(kind, name, tokens, texts, separator, inner.text if isinstance(inner, Document) else "")
+        wrapped.inner = inner
+        return wrapped
+
+    def encode(self, text: str) -> list[int]:
+        with cli.blame(self.name):
+            ids = [operator.index(i) for i in self.inner.encode(text)]
+        if self.separator in ids or not all(0 <= i < self.vocab_size for i in ids):
+            raise cli.InputError(f"{self.name} gives an id outside its tokens, or the separator, for {text[:60]!r}")
+        return ids
+
+    def encode_paragraph(self, paragraph: str) -> list[int]:
+        ids = self.encode(paragraph)
+        if (back := self.decode(ids)) != paragraph:
+            start = max(len(os.path.commonprefix([back, paragraph])) - 20, 0)
+            lost = f"{paragraph[start : start + 60]!r} comes back as {back[start : start + 60]!r}"
+            raise cli.InputError(f"{self.name} loses text, so its score would be no code length: {lost}")
+        return [*ids, self.separator]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        paragraphs: list[list[int]] = [[]]
+        for i in ids:
+            if i == self.separator:
+                paragraphs.append([])
+            else:
+                paragraphs[-1].append(int(i))
+        with cli.blame(self.name):
+            return "\n".join(self.inner.decode(paragraph) for paragraph in paragraphs)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT} | {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+class Document:
+    """A tokenizer.json, which adds nothing to a text, cuts nothing off, and takes a special token's name as text."""
+
+    def __init__(self, text: str) -> None:
+        import tokenizers
+
+        self.text, self.backend = text, tokenizers.Tokenizer.from_str(text)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True
+        size = max(self.backend.get_vocab().values()) + 1
+        self.tokens = [self.backend.id_to_token(i) or "" for i in range(size)]
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
 
 
 def count_words(paragraphs: Iterable[str]) -> Counter[str]:
@@ -126,7 +223,7 @@ def fit_lex(paragraphs: Iterable[str], size: int, forest: Mapping[str, Any]) -> 
     """Roots and operators compete for the vocabulary, each with the count of all the words that it is part of."""
     counts, parent, analyses = count_words(paragraphs), forest["parent"], []
     for form in parent:
-        *between, root = build_dictionary.ancestors(form, parent)
+        *between, root = forests.ancestors(form, parent)
         operators = [f"<{parent[word][0]}>" for word in reversed([form, *between])]
         if len(root) > 1 and all(map(OPERATOR.fullmatch, operators)):  # a letter alone is a byte's token
             for space, case in product(("", " "), (str.lower, str.capitalize, str.upper)):
@@ -147,7 +244,7 @@ def fit_gpt2(paragraphs: Iterable[str], size: int) -> list[bytes]:
     """GPT-2's first ranks. A merge comes after its parts, so any prefix of them is a BPE too."""
     cli.require(size < GPT2_VOCAB, f"GPT-2 has {GPT2_VOCAB:,} tokens; lower --vocab")
     advice = "use bpe-trained, which needs no download"
-    merges, encoder = (str(corpus.download(GPT2_REPO, name, advice)) for name in ("merges.txt", "vocab.json"))
+    merges, encoder = (str(corpus.download(name, advice, GPT2_REPO)) for name in ("merges.txt", "vocab.json"))
     ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, encoder)
     return sorted(ranks, key=ranks.__getitem__)[:size]
 
@@ -166,43 +263,49 @@ LEX = {"lex-v6": "v6", "lex-v3": "v3"}  # kind -> its forest
 KINDS = [*PLAIN, *LEX]
 
 
+def check_size(vocab_size: int) -> None:
+    cli.require(257 <= vocab_size <= MAX_VOCAB, f"--vocab must be from 257 (bytes and a separator) to {MAX_VOCAB:,}")
+
+
 def check(kind: str, vocab_size: int) -> None:
     cli.require(kind in KINDS, f"unknown tokenizer {kind!r}; choose from {', '.join(KINDS)}")
-    cli.require(
-        257 <= vocab_size <= 65536, "--vocab must be from 257 (the bytes and a separator) to 65,536 (shards are uint16)"
-    )
+    check_size(vocab_size)
 
 
-def fit(kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str = "") -> Tokenizer:
-    """A tokenizer of at most `vocab_size` tokens, for which decode(encode(text)) == text whatever the text."""
+def fit(kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str | forests.Forest = "") -> Tokenizer:
+    """A tokenizer of at most `vocab_size` tokens, for which decode(encode(text)) == text whatever the text.
+
+    `dictionary` is a forest or its file, for the kinds that need one.
+    """
     check(kind, vocab_size)
     if kind in LEX:
-        forest = build_dictionary.find(LEX[kind], dictionary)
+        forest = dictionary if isinstance(dictionary, dict) else build_dictionary.find(LEX[kind], dictionary)
         return Tokenizer(kind, PIECE, *fit_lex(paragraphs, vocab_size - 1, forest))
     pattern, fit_pieces = PLAIN[kind]
     return Tokenizer(kind, pattern, fit_pieces(paragraphs, vocab_size - 1))
 
 
-def write(folder: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int, dictionary: str = "") -> None:
-    with shards.new_folder(folder) as partial:
-        fitted = fit(kind, splits["train"], vocab_size, dictionary)
+def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer) -> None:
+    with cli.new_folder(folder) as partial:
         (partial / "vocab.json").write_text(json.dumps(fitted.to_json()), encoding="utf-8")
-        for split, text in splits.items():
-            shards.write(partial, split, map(fitted.encode_paragraph, text))
+        for split in "valid", "test", "train":  # the held-out text first, so that a lossy tokenizer is refused soon
+            shards.write(partial, split, map(fitted.encode_paragraph, splits[split]), fitted.vocab_size)
+        shards.seal(partial)
 
 
-def cached(
-    cache: Path, splits: dict[str, corpus.Text], kind: str, vocab_size: int, dictionary: str = ""
-) -> tuple[Tokenizer, dict[str, shards.Stream]]:
-    """The tokenizer and the token streams of a corpus, from a folder that is named by all that they depend on."""
-    rules = [PIECE, build_dictionary.find(LEX[kind], dictionary)["parent"]] if kind in LEX else PLAIN[kind][0]
-    key = [FORMAT, kind, rules, vocab_size, [text.sha256 for text in splits.values()]]
-    folder = cache / f"{kind}-{cli.digest(key)[:16]}"
+def cached(cache: Path, splits: corpus.Splits, kind: str, key: object, make: Callable[[], Tokenizer]) -> Path:
+    """The folder of a corpus's shards, named by the text, by this file's code, and by a `key` for all the rest."""
+    code = Path(__file__).read_text(encoding="utf-8")
+    folder = cache / f"{kind}-{cli.digest([key, code, corpus.hashes(splits)])[:16]}"
     if not folder.exists():
-        write(folder, splits, kind, vocab_size, dictionary)
-    shards.verify(folder)
-    stored = json.loads((folder / "vocab.json").read_text(encoding="utf-8"))
-    return Tokenizer.from_json(stored), {split: shards.Stream(folder, split) for split in splits}
+        with filelock.FileLock(cache / f".{folder.name}.lock"):  # of two runs that start together, one waits
+            if not folder.exists():
+                write(folder, splits, make())
+    return folder
+
+
+def read(folder: Path) -> Tokenizer:
+    return Tokenizer.from_json(json.loads((folder / "vocab.json").read_text(encoding="utf-8")))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -210,9 +313,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     check(cfg.tokenizer, cfg.vocab)
     cli.require(cfg.out, "name a folder for the shards with --out=DIR")
     folder = Path(cfg.out)
-    cli.require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; choose another --out")
+    cli.require_empty(folder)
     splits = corpus.load(cfg.data, cfg.paras)
-    write(folder, splits, cfg.tokenizer, cfg.vocab, cfg.dictionary)
+    write(folder, splits, fit(cfg.tokenizer, splits["train"], cfg.vocab, cfg.dictionary))
     for split, text in splits.items():
         print(f"{split}: {text.paragraphs:,} paragraphs, {len(shards.Stream(folder, split)):,} {cfg.tokenizer} tokens")
 

@@ -62,19 +62,19 @@ def read_space(name: str, cfg: cli.Config) -> dict[str, torch.Tensor]:
     """word -> the vector of its token in running text, which has a leading space."""
     if name == "bert":
         splits = corpus.load(cfg.data, cfg.paras)
-        tokens = tokenize_words.cached(Path(cfg.cache), splits, "word", cfg.vocab)[0].tokens
-        table = arms.load_prior(cfg, tokens, splits["train"].sha256)
+        tokens = arms.tokenize(cli.Config(**vars(cfg), arm="proto"), splits, {}).tokenizer.tokens
+        table = arms.load_prior(cfg, tokens, splits["train"])
     elif name == "gpt2":
         from safetensors import safe_open
 
         tokens = tokenize_words.fit("bpe", [], tokenize_words.GPT2_VOCAB).tokens
-        path = corpus.download(tokenize_words.GPT2_REPO, "model.safetensors", "leave gpt2 out of --spaces")
+        path = corpus.download("model.safetensors", "leave gpt2 out of --spaces", tokenize_words.GPT2_REPO)
         with safe_open(path, "pt") as file:
             table = file.get_tensor("wte.weight")
     else:
         model, tokenizer, _ = checkpoint.load_model(name)
-        tokens, table = tokenizer.tokens, model.table().detach()
-    return {token[1:]: row for token, row in zip(tokens, table, strict=True) if token[0] == " " and row.any()}
+        tokens, table = tokenizer.texts, model.table().detach()
+    return {token[1:]: row for token, row in zip(tokens, table, strict=True) if token[:1] == " " and row.any()}
 
 
 def open_wordnet(folder: Path) -> Any:

@@ -6,12 +6,14 @@ Each contender lives in its own process, so that it has its own peak memory. The
 change in the machine's speed meets them all. Only ratios within one run mean anything. The peers need about 8 GB.
 """
 
+import io
 import json
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from itertools import count
@@ -26,13 +28,10 @@ import peers
 import torch
 
 import arms
-import build_dictionary
-import checkpoint
 import cli
-import corpus
+import forests
 import hardware
 import step
-import tokenize_words
 import train
 
 data = "wikitext"  # the text that gives the vocabulary and the batches
@@ -50,25 +49,35 @@ MATMUL = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the side of the square prod
 Step = Callable[[torch.Tensor], object]
 
 
-def ours(arm: str, compiled: bool, cfg: cli.Config, tokens: list[str], machine: hardware.Machine) -> Step:
-    cfg = cli.Config(**vars(cfg) | {"arm": arm, "compile": compiled})
-    model = arms.build_model(cfg, tokens, build_dictionary.load()).to(machine.device)
-    optimizer = step.make_optimizer(model, cfg)
-    step.set_rate(optimizer, 1, 0.9)
-    return step.make_step(model, optimizer, cfg, machine)
+def ours(arm: str, compiled: bool, cfg: cli.Config, data: arms.Data, machine: hardware.Machine) -> Step:
+    cfg = cli.Config(**vars(cfg) | {"arm": arm})
+    model = arms.build_model(cfg, replace(data, forest=forests.load())).to(machine.device)
+    optimizers = step.make_optimizers(model, cfg, machine)
+    step.set_rate(optimizers, 1, 0.9)
+    return step.make_step(model, optimizers, cfg, machine, compiled)
 
 
-def matmul(cfg: cli.Config, tokens: list[str], machine: hardware.Machine) -> Step:
+def matmul(cfg: cli.Config, data: arms.Data, machine: hardware.Machine) -> Step:
     """As many FLOPs as a step has, in large square products."""
     n = MATMUL[machine.device.type]
     a, b, c = torch.randn(3, n, n, dtype=machine.dtype, device=machine.device)
-    rows = max(round(step_flops(cfg, tokens) / (2 * n * n)), 1)
+    rows = max(round(step_flops(cfg, data) / (2 * n * n)), 1)
     sizes = [min(n, rows - start) for start in range(0, rows, n)]
     return lambda batch: [torch.mm(a[:size], b, out=c[:size]) for size in sizes]
 
 
-def step_flops(cfg: cli.Config, tokens: list[str]) -> int:
-    return step.flops_per_token(checkpoint.trunk_of(vars(cfg)), len(tokens)) * cfg.batch_size * cfg.block_size
+def step_flops(cfg: cli.Config, data: arms.Data) -> int:
+    return step.flops_per_token(arms.trunk_of(vars(cfg)), data.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
+
+
+def peak_bytes(machine: hardware.Machine) -> int:
+    if machine.device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":  # which has no `resource`
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 CONTENDERS: dict[str, Callable[..., Step]] = {
@@ -85,19 +94,20 @@ CONTENDERS: dict[str, Callable[..., Step]] = {
 PEERS = ("transformers", "plain", "plain-compiled")
 
 
-def serve(name: str, cfg: cli.Config, tokens: list[str], stream: Any, pipe: Connection) -> None:
+def serve(name: str, cfg: cli.Config, pipe: Connection) -> None:
     """Answer each request with the seconds of a step, its batch included, and the peak bytes so far."""
+    with redirect_stderr(io.StringIO()):  # the parent has said where the text is from
+        data = train.load_data(cfg)
     with hardware.start(cfg.device, cfg.dtype) as machine:
-        run, numbers, cpu = CONTENDERS[name](cfg, tokens, machine), count(), machine.device.type == "cpu"
+        run, numbers, cpu = CONTENDERS[name](cfg, data, machine), count(), machine.device.type == "cpu"
         while pipe.recv():
             began, steps = time.perf_counter(), 1 if cpu else 20  # a GPU's queue needs several steps to fill
             for _ in range(steps):
-                run(step.get_batch(stream, cfg, next(numbers), machine))
+                run(step.get_batch(data.streams["train"], cfg, next(numbers), machine))
             if not cpu:
                 torch.accelerator.synchronize()
             seconds = (time.perf_counter() - began) / steps
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            pipe.send((seconds, torch.cuda.max_memory_allocated() if machine.device.type == "cuda" else peak))
+            pipe.send((seconds, peak_bytes(machine)))
 
 
 def measure(names: list[str], n_rounds: int, *setting: Any) -> dict[str, list[tuple[float, int]]]:
@@ -159,19 +169,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = train.configure([f"--{key}={getattr(own, key)}" for key in passed])
     with hardware.start(cfg.device, cfg.dtype) as machine:
         about = machine.describe()
-    splits, kind = corpus.load(cfg.data, cfg.paras), arms.ARMS[cfg.arm].tokenizer
-    tokenizer, streams = tokenize_words.cached(Path(cfg.cache), splits, kind, cfg.vocab)
+    data = train.load_data(cfg)
     lines = [
-        f"L{cfg.n_layer} d{cfg.n_embd}, vocab {tokenizer.vocab_size:,}, {cfg.batch_size} x {cfg.block_size} tokens, "
-        f"{step_flops(cfg, tokenizer.tokens):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
+        f"L{cfg.n_layer} d{cfg.n_embd}, vocab {data.tokenizer.vocab_size:,}, "
+        f"{cfg.batch_size} x {cfg.block_size} tokens, {cfg.trunk}, {cfg.optimizer}, "
+        f"{step_flops(cfg, data):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
         json.dumps(about | {name: version(name) for name in ("torch", "transformers")}),
     ]
-    turns = measure(names, own.rounds, cfg, tokenizer.tokens, streams["train"])
+    turns = measure(names, own.rounds, cfg)
     text = "\n".join(lines + report(turns, cfg.batch_size * cfg.block_size)) + "\n"
     print(text, end="")
     path = Path(own.out or Path(train.__file__).parent / "real" / f"bench-{about['device']}-{about['dtype']}.log")
-    with cli.atomic(path) as file:
-        file.write(text.encode())
+    cli.write_text(path, text)
 
 
 if __name__ == "__main__":

@@ -88,6 +88,7 @@ def encoders(text: list[str], n_rounds: int) -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.rounds > 0 and cfg.paras >= 10, "--rounds must be above 0, and --paras 10 or more")
+    cli.require(hasattr(os, "wait4"), "this benchmark reads a child's peak memory, which needs Linux or macOS")
     splits = corpus.load(cfg.data, cfg.paras)
     about = {"data": cfg.data, "machine": platform.machine(), "cores": os.cpu_count()}
     lines = [json.dumps(about | {name: version(name) for name in ("torch", "tiktoken", "regex", "rustbpe")})]

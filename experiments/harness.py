@@ -66,14 +66,14 @@ def bits_in_its_windows(model: GPT, ids: torch.Tensor) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(find_spec("lm_eval"), "lm-evaluation-harness is not installed; run pip install '.[harness]'")
-    model, tokenizer, config = checkpoint.load_model(cfg.folder)
-    text = evaluate.choose_text(cfg.data or config["data"], cfg.split, own=not cfg.data)
+    model, tokenizer, meta = checkpoint.load_model(cfg.folder)
+    text = evaluate.choose_text(cfg.data, cfg.split, meta)
     ids = [i for paragraph in text for i in tokenizer.encode_paragraph(paragraph)]
     with tempfile.TemporaryDirectory() as scratch:
         theirs = ask_harness(cfg.folder, "".join(paragraph + "\n" for paragraph in text), Path(scratch))
     ours = evaluate.total_bits(model, np.array(ids), tokenizer.separator, hardware.Machine(torch.device("cpu")))
     alike = bits_in_its_windows(model, torch.tensor([tokenizer.separator, *ids]))
-    print(f"{cfg.folder} on {cfg.data or config['data']}: {text.bytes:,} bytes, {len(ids):,} tokens")
+    print(f"{cfg.folder} on {cfg.data or meta['config']['data']}: {text.bytes:,} bytes, {len(ids):,} tokens")
     print(f"bits/byte {ours / text.bytes:.6f}  evaluate.py, in windows that overlap by half")
     print(f"bits/byte {alike / text.bytes:.6f}  our model, in the harness's windows")
     print(f"bits/byte {theirs:.6f}  lm-eval {version('lm_eval')}, on the export")

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arms import Data
 from cli import Config
 from hardware import Machine
 
@@ -52,15 +53,17 @@ def usual_step(model: nn.Module, loss_of: Callable, cfg: Config, machine: Machin
     return step
 
 
-def plain_step(compiled: bool, cfg: Config, tokens: list[str], machine: Machine) -> Callable[[Tensor], None]:
-    model = PlainGPT(cfg, len(tokens)).to(machine.device)
+def plain_step(compiled: bool, cfg: Config, data: Data, machine: Machine) -> Callable[[Tensor], None]:
+    model = PlainGPT(cfg, data.tokenizer.vocab_size).to(machine.device)
     return usual_step(model, torch.compile(model) if compiled else model, cfg, machine)
 
 
-def transformers_step(cfg: Config, tokens: list[str], machine: Machine) -> Callable[[Tensor], None]:
+def transformers_step(cfg: Config, data: Data, machine: Machine) -> Callable[[Tensor], None]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    shape = dict(vocab_size=len(tokens), n_positions=cfg.block_size, n_embd=cfg.n_embd, n_layer=cfg.n_layer)
+    shape = dict(
+        vocab_size=data.tokenizer.vocab_size, n_positions=cfg.block_size, n_embd=cfg.n_embd, n_layer=cfg.n_layer
+    )
     like_ours = dict(activation_function="gelu", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
     rest = dict(n_head=cfg.n_head, bos_token_id=0, eos_token_id=0, attn_implementation="sdpa")
     model: nn.Module = GPT2LMHeadModel(GPT2Config.from_dict(shape | like_ours | rest))

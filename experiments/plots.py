@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paired import Estimate
+from stats import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,22 +18,23 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
-import paired
 import torch
 from tqdm import trange
 
 import arms
+import checkpoint
 import cli
 import corpus
 import evaluate
 import hardware
+import stats
 import step
 import tokenize_words
 import train
-from model import GPT
+from model import GPT, free_embedding
 
 seeds = 3  # run the seeds below this
-out = ""  # the folder for each model's scores, which a later run skips; by default real/audit
+out = ""  # the folder for each model's scores, which a later run skips; by default real/runs/audit
 
 PIECES = re.compile(r"[a-zA-Z']+|[^\sa-zA-Z']").findall
 COUNTED, CUT = 20000, 512  # paragraphs over which the study counts GPT-2's tokens; tokens of a paragraph that it scores
@@ -96,15 +97,15 @@ def fit(stream: str, cfg: cli.Config, text: corpus.Text) -> Coder:
 def learn(coder: Coder, tokens: np.ndarray, cfg: cli.Config, machine: hardware.Machine) -> GPT:
     """What train.py does for a free table under the one-cycle schedule."""
     cli.require(len(tokens) > cfg.block_size, "the training text is too short; add text or lower --block_size")
-    model = arms.build_model(cfg, [""] * (coder.separator + 1), {}).to(machine.device)
-    optimizer = step.make_optimizer(model, cfg)
-    train_step = step.make_step(model, optimizer, cfg, machine)
-    n_steps = cfg.steps or max(int(cfg.passes * len(tokens) / (cfg.batch_size * cfg.block_size)), 1)
+    model = arms.seeded_model(cfg, lambda: free_embedding(coder.separator + 1, cfg.n_embd)).to(machine.device)
+    optimizers = step.make_optimizers(model, cfg, machine)
+    train_step = step.make_step(model, optimizers, cfg, machine)
+    n_steps = step.count_steps(cfg, len(tokens), step.step_flops(model, cfg))
     for number in trange(n_steps, desc="training", leave=False):
-        step.set_rate(optimizer, *step.onecycle(number, n_steps, cfg))
+        step.set_rate(optimizers, *step.onecycle(number, n_steps, cfg))
         train_step(step.get_batch(tokens, cfg, number, machine))
-    cli.require(all(torch.isfinite(p).all() for p in model.parameters()), train.diverged(n_steps))
-    return model
+    cli.require(all(torch.isfinite(p).all() for p in model.parameters()), checkpoint.diverged(n_steps))
+    return model.eval()
 
 
 def score(model: GPT, coder: Coder, text: corpus.Text, machine: hardware.Machine, published: bool) -> dict[str, float]:
@@ -127,11 +128,20 @@ def table(records: Sequence[dict[str, Any]]) -> list[str]:
     before = None
     for name, *streams, kind in STEPS:
         words, bpe = (np.array([scores[stream, seed][kind] for seed in whole]) for stream in streams)
-        change = "" if before is None else paired.estimate(words - bpe - before)
+        change = "" if before is None else stats.estimate(words - bpe - before)
         before = words - bpe
-        gap = paired.estimate(before)
+        gap = stats.estimate(before)
         lines.append(f"| {name} | {words.mean():.4f} | {bpe.mean():.4f} | {gap} | {change} | {len(whole)} |")
     return lines
+
+
+def audit(stream: str, cfg: cli.Config, splits: corpus.Splits, machine: hardware.Machine) -> dict[str, Any]:
+    coder = fit(stream, cfg, splits["train"])
+    tokens = coder.stream(splits["train"])
+    scores = score(learn(coder, tokens, cfg, machine), coder, splits["test"], machine, stream in STEPS[0])
+    record = {"format": 1, "stream": stream, "lossy": stream not in tokenize_words.KINDS, "scores": scores}
+    record |= {"config": vars(cfg), "train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
+    return record | {"corpus_sha256": corpus.hashes(splits), "hardware": machine.describe()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -139,27 +149,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     own, records = cli.configure(globals(), flags), []
     cfg = train.configure([*rest, "--arm=free"])
     cli.require(own.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0")
-    splits, folder = corpus.load(cfg.data, cfg.paras), Path(own.out or Path(train.__file__).parent / "real" / "audit")
-    folder.mkdir(parents=True, exist_ok=True)
+    data, folder = train.load_data(cfg), Path(own.out or Path(train.__file__).parent / "real" / "runs" / "audit")
     with hardware.start(cfg.device, cfg.dtype) as machine:
         for cfg.seed in range(own.seeds):
             for stream in STREAMS:
-                path = folder / f"{stream}{train.name_run(cfg, splits).removeprefix('free')}.json"
+                path = folder / f"{stream}{checkpoint.name_run(cfg, data).removeprefix('free')}.json"
                 if not path.exists():
-                    coder, lossy = fit(stream, cfg, splits["train"]), stream not in tokenize_words.KINDS
-                    tokens = coder.stream(splits["train"])
-                    scores = score(
-                        learn(coder, tokens, cfg, machine), coder, splits["test"], machine, stream in STEPS[0]
-                    )
-                    record = {"format": 1, "stream": stream, "lossy": lossy, "scores": scores, "config": vars(cfg)}
-                    record |= {"train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
-                    record |= {
-                        "corpus_sha256": {k: t.sha256 for k, t in splits.items()},
-                        "hardware": machine.describe(),
-                    }
-                    with cli.atomic(path) as file:
-                        file.write(json.dumps(record, indent=1).encode() + b"\n")
-                records.append(record := json.loads(path.read_text(encoding="utf-8")))
+                    cli.write_text(path, json.dumps(audit(stream, cfg, data.splits, machine), indent=1) + "\n")
+                record = json.loads(path.read_text(encoding="utf-8"))
+                records.append(record)
                 label = "lossy " if record["lossy"] else ""
                 print(f"  seed {cfg.seed} {stream:<12} {label}bits/char {record['scores']['exact']:.4f}", flush=True)
     print("", *table(records), sep="\n")

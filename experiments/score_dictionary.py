@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import build_dictionary
 import cli
+import forests
 
 treebank = ""  # a CoNLL-U file with Penn tags in its XPOS column
 dictionary = ""  # by default dictionary/forest_v6.json
@@ -45,7 +46,7 @@ def score(path: Path, parent: dict[str, list[str]]) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.treebank, "name a CoNLL-U file with --treebank")
-    forest = build_dictionary.load(cfg.dictionary or build_dictionary.FOREST)
+    forest = forests.load(cfg.dictionary or forests.BUNDLED)
     for name, value in score(Path(cfg.treebank), forest["parent"]).items():
         print(f"{value:.4f}  {name}")
 

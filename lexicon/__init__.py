@@ -1,25 +1,46 @@
 """An embedding table that shares structure across the forms of a word.
 
-    from lexicon import AffineEmbedding, load_dictionary
-    embedding = AffineEmbedding.from_vocab([" walk", " walked", "."], load_dictionary(), dim=64)
+    import lexicon
+    lexicon.attach(model, tokenizer)  # in your own model
+    model, tokenizer = lexicon.load("runs/my-run")  # or from one of our runs
 
-The wheel puts the flat scripts in this folder. Only model.py is for import; the `lexicon` command runs the others.
+The flat scripts are this package's modules, such as `lexicon.model`. Each is loaded when it is first used.
 """
 
 import json
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-SCRIPTS = Path(__file__).resolve().parent
-if not (SCRIPTS / "model.py").exists():  # in a clone they are one folder up
-    SCRIPTS = SCRIPTS.parent
-    __path__.append(str(SCRIPTS))
+from .scripts import NAMES, SCRIPTS, Importer
 
-from .model import GPT, AffineEmbedding, FactoredEmbedding, GPTConfig, TiedHead  # noqa: E402
+sys.meta_path.insert(0, Importer())
 
-__all__ = ["GPT", "AffineEmbedding", "FactoredEmbedding", "GPTConfig", "TiedHead", "load_dictionary"]
+HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
+HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
+HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts")
+__all__ = [*HOMES, "load", "load_dictionary"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in HOMES:
+        return getattr(import_module(f"lexicon.{HOMES[name]}"), name)
+    if name in NAMES:
+        return import_module(f"lexicon.{name}")
+    raise AttributeError(f"module 'lexicon' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def load_dictionary() -> dict[str, Any]:
-    """The bundled dictionary of English inflection, as `from_vocab` takes it."""
+    """The bundled dictionary of English inflection, as `from_vocab` and `attach` take it."""
     return json.loads((SCRIPTS / "dictionary" / "forest_v6.json").read_text(encoding="utf-8"))
+
+
+def load(folder: str | Path, arm: str = "") -> tuple[Any, Any]:
+    """A run's folded model, on the CPU, and its tokenizer. If that is Python code of yours, name its file as `arm`."""
+    model, tokenizer, _ = import_module("lexicon.checkpoint").load_model(Path(folder).expanduser(), arm)
+    return model, tokenizer

@@ -3,11 +3,13 @@
 import sys
 from importlib import import_module
 
-from . import SCRIPTS
+from .scripts import SCRIPTS
 
 COMMANDS = {
     "train": "train",
+    "compare": "compare",
     "evaluate": "evaluate",
+    "probe": "probe",
     "sample": "sample",
     "export": "export",
     "tokenize": "tokenize_words",

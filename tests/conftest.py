@@ -1,21 +1,28 @@
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-import build_dictionary
+import arms
 import cli
 import corpus
+import forests
+import hardware
+import step
 import tokenize_words
 import train
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
+CPU = hardware.Machine(torch.device("cpu"))
+MODERN = ["--trunk=modern", "--optimizer=muon", "--windows=passes", "--schedule=trapezoid"]
 AWKWARD = [
     "She walked; He WALKED, and they  talked\tof 2011.",
     "안녕하세요 naïve cafe\u0301 👩‍👩‍👧 <|endoftext|> \u2028 Ωmega",
@@ -32,6 +39,33 @@ def write_lines(path, lines):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(line + "\n" for line in lines).encode())
     return path
+
+
+def stand_in(tokens, forest):
+    """As much of an arm's data as its table needs."""
+    return arms.Data({"train": None}, forest, SimpleNamespace(tokens=tokens, vocab_size=len(tokens)), {}, "")
+
+
+def build(arm, tokens, forest, *flags):
+    return arms.build_model(train.configure([*SMALL, f"--arm={arm}", *flags]), stand_in(tokens, forest))
+
+
+def result_in(folder):
+    return json.loads(Path(folder, "result.json").read_bytes())
+
+
+def interrupted(monkeypatch, at, argv):
+    """Run up to a step, as if Ctrl-C came there."""
+    get_batch = step.get_batch
+
+    def or_stop(tokens, cfg, number, machine):
+        if number == at:
+            raise KeyboardInterrupt
+        return get_batch(tokens, cfg, number, machine)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(step, "get_batch", or_stop)
+        train.main([*argv, "--save_every=0"])
 
 
 def script(name, *args, env=None):
@@ -72,7 +106,7 @@ def prose():
 
 @pytest.fixture(scope="session")
 def forest():
-    return build_dictionary.load()
+    return forests.load()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,9 +114,9 @@ def forest_v3(forest, tmp_path_factory):
     """A small v3 where the scripts look for theirs, so that no test downloads MorphyNet or writes into the clone."""
     derived = {word + slot[4:]: [slot, word] for slot, words in DERIVATIONS.items() for word in words.split()}
     v3, folder = {"parent": forest["parent"] | derived}, tmp_path_factory.mktemp("dictionary")
-    build_dictionary.save(v3, folder / "forest_v3.json")
+    forests.save(v3, folder / "forest_v3.json")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build_dictionary, "FOREST", Path(shutil.copy(build_dictionary.FOREST, folder)))
+        patch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, folder)))
         yield v3
 
 

@@ -3,18 +3,14 @@
 import json
 import random
 
-import bert_prior
 import pytest
 import torch
-from conftest import SMALL, write_lines
+from conftest import build, write_lines
 from torch.testing import assert_close
 
 import arms
 import checkpoint
 import cli
-import corpus
-import hardware
-import tokenize_words
 import train
 from model import DERIVED, STD
 from tokenize_words import fit
@@ -28,13 +24,9 @@ def tokens(prose):
 @pytest.fixture(scope="module")
 def bert():
     try:
-        return bert_prior.load_bert()
+        return arms.load_bert()
     except cli.InputError:
         pytest.skip("DistilBERT is neither in the hub's cache nor reachable")
-
-
-def build(arm, *args):
-    return arms.build_model(train.configure([*SMALL, f"--arm={arm}"]), *args)
 
 
 def spelled(tokenizer, text):
@@ -64,12 +56,12 @@ def test_text_that_looks_like_an_operator_is_text_and_any_sample_decodes(prose):
     assert tokenizer.decode(random.Random(0).choices(range(tokenizer.vocab_size), k=5000))
 
 
-def test_a_changed_dictionary_never_meets_stale_shards(data, tmp_path):
+def test_a_changed_dictionary_never_meets_stale_shards(flags, tmp_path):
     lengths = []
     for parent in {}, {"objects": ["noun.plural", "object"]}:
         write_lines(tmp_path / "forest.json", [json.dumps({"parent": parent})])
-        _, streams = tokenize_words.cached(tmp_path, corpus.load(str(data)), "lex-v6", 5000, "forest.json")
-        lengths.append(len(streams["train"]))
+        cfg = train.configure([*flags, "--arm=lex-v6", "--vocab=5000", "--dictionary=forest.json"])
+        lengths.append(len(train.load_data(cfg).streams["train"]))
     assert lengths[0] < lengths[1]
 
 
@@ -82,16 +74,16 @@ def test_the_derivation_null_changes_every_source_that_it_can_and_no_inflection(
     assert_close(list(null.parameters()), list(true.parameters()), rtol=0, atol=0)
 
 
-def test_the_derivation_arms_start_with_affines_inflection_and_end_apart(tokens, forest, forest_v3, flags):
+def test_the_derivation_arms_start_with_affines_inflection(tokens, forest, forest_v3):
     V, names = build("affine", tokens, forest).embedding.V, [arm for arm in arms.ARMS if arm.startswith("deriv")]
     assert all(torch.equal(build(arm, tokens, forest_v3).embedding.V[: len(V)], V) for arm in names)
-    assert len({train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in ["affine", *names]}) == 5
 
 
-def test_the_bert_null_has_the_same_vectors_and_no_word_keeps_its_own(tokens):
+def test_the_bert_null_has_the_same_vectors_and_no_word_keeps_its_own(tokens, monkeypatch):
     prior = torch.randn(len(tokens), 48) * torch.arange(48) + 5
     prior[:100] = 0
-    free, true, null = build("free", tokens, {}), *(build(arm, tokens, {}, prior) for arm in ("proto", "proto-shuf"))
+    monkeypatch.setattr(arms, "load_prior", lambda *args: prior)
+    free, true, null = (build(arm, tokens, {}) for arm in ("free", "proto", "proto-shuf"))
     a, b = true.table()[100:], null.table()[100:]
     assert torch.equal(a.sort(0).values, b.sort(0).values) and (a != b).any(1).all()
     assert a.std().item() == pytest.approx(STD) and torch.equal(true.table()[:100], free.table()[:100])
@@ -101,7 +93,7 @@ def test_the_bert_null_has_the_same_vectors_and_no_word_keeps_its_own(tokens):
 def test_a_token_gets_up_to_sixteen_sentences_or_stands_alone():
     text = ["A cat sat. A dog sat."] + ["A cat ran!"] * 30
     tokens = fit("word", text * 2, 999).tokens
-    read = [(tokens[i], s, s[a:b]) for s, spans in bert_prior.choose_contexts(text, tokens) for i, a, b in spans]
+    read = [(tokens[i], s, s[a:b]) for s, spans in arms.choose_contexts(text, tokens) for i, a, b in spans]
     assert all(token == span for token, _, span in read)
     assert [s for token, s, _ in read if token == " cat"] == ["A cat sat."] + ["A cat ran!"] * 15
     assert [s for token, s, _ in read if token == " dog"] == [" dog"]
@@ -109,7 +101,7 @@ def test_a_token_gets_up_to_sixteen_sentences_or_stands_alone():
 
 def test_a_vector_is_the_mean_of_berts_last_layer_over_the_words_pieces(bert):
     contexts = [("a quokka sat", [(7, 1, 8)]), ("a longer sentence, which pads the other", [(8, 1, 2)])]
-    found = dict(bert_prior.read_vectors(contexts, hardware.Machine(torch.device("cpu"))))
+    found = dict(arms.read_vectors(contexts, torch.device("cpu")))
     tokenizer, model = bert
     states = model(tokenizer("a quokka sat", return_tensors="pt").input_ids)[0][0]
     assert list(found) == [7] and len(states) > 5

@@ -5,14 +5,12 @@ import bench_data
 import peers
 import pytest
 import torch
+from conftest import CPU, build, stand_in
 from torch.utils.flop_counter import FlopCounterMode
 
-import arms
-import hardware
 import step
 import train
 
-CPU = hardware.Machine(torch.device("cpu"))
 TOKENS = [str(i) for i in range(304)]
 
 
@@ -20,7 +18,7 @@ TOKENS = [str(i) for i in range(304)]
 def test_a_peer_trains_as_many_parameters_as_we_do(peer, flags, monkeypatch):
     cfg = train.configure([*flags, "--arm=free"])
     monkeypatch.setattr(peers, "usual_step", lambda model, *rest: model)
-    theirs, ours = bench.CONTENDERS[peer](cfg, TOKENS, CPU), arms.build_model(cfg, TOKENS, {})
+    theirs, ours = bench.CONTENDERS[peer](cfg, stand_in(TOKENS, {}), CPU), build("free", TOKENS, {})
     assert sum(p.numel() for p in theirs.parameters()) == sum(p.numel() for p in ours.parameters())
 
 
@@ -29,7 +27,7 @@ def test_the_limit_does_the_flops_that_torch_counts_in_a_step_and_causal_attenti
     monkeypatch.setitem(bench.MATMUL, "cpu", 16)
     counted = {}
     for name in "plain", "limit":
-        run = bench.CONTENDERS[name](cfg, TOKENS, CPU)
+        run = bench.CONTENDERS[name](cfg, stand_in(TOKENS, {}), CPU)
         with FlopCounterMode(display=False) as counter:
             run(step.get_batch(torch.arange(300).numpy(), cfg, 0, CPU))
         products = counter.get_flop_counts()["Global"]

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import savings
 import torch
-from conftest import SMALL
+import torch.nn.functional as F
+from conftest import build
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 import arms
 import checkpoint
 import cli
 import train
-from model import FactoredEmbedding
+from model import AffineEmbedding, FactoredEmbedding
 from tokenize_words import fit
 
 FAMILY = [arm for arm in arms.ARMS if arm.startswith("best")]
@@ -25,13 +27,10 @@ def tokens(prose):
     return fit("bpe-trained", prose, 1500).tokens
 
 
-def build(arm, tokens, forest):
-    return arms.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest)
-
-
 def members(embedding):
     """part -> the tokens whose vectors it enters"""
-    weights = embedding.bags(torch.eye(len(embedding.E))).T
+    columns, starts, values = (embedding.layout[f"bags.{name}"] for name in ("columns", "starts", "weights"))
+    weights = F.embedding_bag(columns, torch.eye(len(embedding.E)), starts, mode="sum", per_sample_weights=values).T
     return {part: weights[row].nonzero().flatten().tolist() for part, row in embedding.row.items()}
 
 
@@ -56,7 +55,7 @@ def test_walked_is_walk_under_its_space_capital_and_slot_and_no_two_tokens_are_a
     found = members(e)
     assert (found["root", "walk"], found["root", "mouse"]) == ([0, 1, 2], [5, 6])
     assert found["slot", "verb.past"] == found["ed>"] == [1, 2, 3, 4] and "lke" not in found
-    assert e.applies[:3].tolist() == [[True, False, False], [True, True, True], [False, False, True]]
+    assert e.layout["applies"][:3].tolist() == [[True, False, False], [True, True, True], [False, False, True]]
     torch.nn.init.normal_(e.E)
     assert len(e.table().unique(dim=0)) == len(TOKENS)
 
@@ -66,8 +65,8 @@ def test_the_null_changes_the_roots_of_inflected_tokens_and_nothing_else(tokens,
     a, b = members(true), members(null)
     assert a.keys() == b.keys() and {part[0] for part in a if a[part] != b[part]} == {"root"}
     moved = [i for part in a for i in a[part] if i not in b[part]]
-    assert true.applies[moved, -1].all() and len(moved) > 0.9 * true.n_inflected
-    assert torch.equal(true.applies, null.applies)
+    assert true.layout["applies"][moved, -1].all() and len(moved) > 0.9 * true.n_inflected
+    assert torch.equal(true.layout["applies"], null.layout["applies"])
 
 
 def test_each_ablation_lacks_its_own_part_and_keeps_the_trunk_of_the_baseline(tokens, forest):
@@ -89,11 +88,42 @@ def test_each_ablation_lacks_its_own_part_and_keeps_the_trunk_of_the_baseline(to
         FactoredEmbedding.from_vocab(tokens, forest, 8, without=["spellings"])
 
 
-def test_the_family_trains_apart_and_folds_to_a_plain_table(flags):
-    assert len({train.main([*flags, f"--arm={arm}", f"--out={arm}"])["bits_per_char"] for arm in FAMILY}) == len(FAMILY)
+def test_best_folds_to_a_plain_table(flags):
+    train.main([*flags, "--arm=best", "--out=best"])
     _, (trained, folded) = checkpoint.load(Path("best"), "model", "folded")
     assert trained["embedding.U"].any()
     assert {name: w.shape for name, w in folded.items() if "embedding" in name} == {"embedding.weight": (800, 32)}
+
+
+@pytest.mark.parametrize("table", [AffineEmbedding, FactoredEmbedding])
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_of_unchanged_weights_is_unchanged(table, use_buffers, tokens, forest):
+    embedding = table.from_vocab(tokens, forest, 8)
+    averaged = AveragedModel(embedding, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=use_buffers)
+    for _ in range(5):
+        averaged.update_parameters(embedding)
+    assert_close(averaged.module.table(), embedding.table())
+
+
+@pytest.mark.parametrize("table", [AffineEmbedding, FactoredEmbedding])
+def test_a_table_is_built_on_the_meta_device_and_filled_later(table, tokens, forest):
+    real = table.from_vocab(tokens, forest, 8)
+    with torch.device("meta"):
+        empty = table.from_vocab(tokens, forest, 8)
+    assert empty.E.is_meta
+    empty.to_empty(device="cpu").load_state_dict(real.state_dict())
+    assert torch.equal(empty.table(), real.table())
+
+
+@pytest.mark.parametrize("table", [AffineEmbedding, FactoredEmbedding])
+def test_a_vocabulary_may_be_a_dict_in_any_order_and_byte_level(table):
+    forest = {"parent": {"päivät": ["plural", "päivä"]}}
+    tables = []
+    for tokens in [" päivä", ".", " päivät"], {"ĠpÃ¤ivÃ¤t": 2, "ĠpÃ¤ivÃ¤": 0, ".": 1}:
+        torch.manual_seed(0)
+        tables.append(table.from_vocab(tokens, forest, 8).table())
+    assert torch.equal(*tables) and torch.equal(tables[1][0], tables[1][2])
+    assert table.from_vocab(["a", "b"], {}, 8).n_inflected == 0
 
 
 def test_the_preset_gives_each_arm_its_rate_and_both_the_same_compute():

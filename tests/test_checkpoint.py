@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, write_lines
+from conftest import MODERN, ROOT, interrupted, result_in, write_lines
 
 import checkpoint
 import cli
 import evaluate
-import step
+import export
+import forests
+import stats
+import tokenize_words
 import train
 
 
@@ -22,26 +26,14 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def result_in(folder):
-    return json.loads(Path(folder, "result.json").read_bytes())
-
-
-def interrupted(monkeypatch, at, argv):
-    """Run up to a step, as if Ctrl-C came there."""
-    get_batch = step.get_batch
-
-    def or_stop(tokens, cfg, number, machine):
-        if number == at:
-            raise KeyboardInterrupt
-        return get_batch(tokens, cfg, number, machine)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(step, "get_batch", or_stop)
-        train.main([*argv, "--save_every=0"])
-
-
 @pytest.mark.parametrize(
-    "more", [["--arm=shufroot"], ["--schedule=constant", "--eval_every=3"], ["--arm=best", "--dtype=bf16"]]
+    "more",
+    [
+        ["--arm=shufroot"],
+        ["--schedule=constant", "--eval_every=3"],
+        ["--arm=best", "--dtype=bf16"],
+        [*MODERN, "--dropout=0.1"],
+    ],
 )
 @pytest.mark.parametrize("at", [0, 7])
 def test_a_resumed_run_does_not_replay_its_first_batches(flags, monkeypatch, more, at):
@@ -51,27 +43,108 @@ def test_a_resumed_run_does_not_replay_its_first_batches(flags, monkeypatch, mor
     assert (resumed["test"], resumed["history"]) == (whole["test"], whole["history"])
     (log,) = Path("runs").glob("*/train.log")
     assert f"resumed at step {at}\n" in log.read_text()
+    ours, theirs = (
+        map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()) for folder in (log.parent, "whole")
+    )
+    assert [line | {"seconds": 0} for line in ours] == [line | {"seconds": 0} for line in theirs]
 
 
 def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, run):
-    argv = [*flags, "--steps=60", "--out=run", "--save_every=0", "--resume"]
+    argv = [*flags, "--steps=60", "--out=run", "--save_every=0"]
     command, env = [sys.executable, ROOT / "train.py", *argv], os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         next(line for line in process.stdout if "  loss " in line)
         while not Path("run/checkpoint.npz.partial").exists():
             assert process.poll() is None
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(cli.InputError, match="a run is alive"):
+            train.main([*argv, "--resume"])
         process.kill()
     assert not Path("run/result.json").exists()
-    assert train.main(argv)["test"] == result_in(run)["test"]
+    assert train.main([*argv, "--resume"])["test"] == result_in(run)["test"]
 
 
-@pytest.mark.parametrize("lost", [["result.json"], ["result.json", "checkpoint.npz"]])
-def test_a_run_killed_after_its_last_save_or_before_its_first_resumes(flags, run, lost):
+def test_a_run_killed_after_its_last_save_resumes(flags, run):
     shutil.copytree(run, "run")
-    for name in lost:
-        Path("run", name).unlink()
+    Path("run/result.json").unlink()
     train.main([*flags, "--steps=60", "--out=run", "--resume"])
     assert result_in("run")["test"] == result_in(run)["test"]
+
+
+@pytest.mark.parametrize("argv", [[], ["--out=missing"], ["--out=theirs"]])
+def test_with_nothing_to_resume_nothing_is_started(argv, offline):
+    write_lines(Path("theirs/train.log"), ["another tool's"])
+    with pytest.raises(cli.InputError, match="nothing to resume"):
+        train.main([*argv, "--resume"])
+    assert list(Path().rglob("*")) == [Path("theirs"), Path("theirs/train.log")] and not offline
+
+
+def test_a_resume_after_the_text_changed_starts_no_new_run(flags, data, monkeypatch):
+    shutil.copytree(data, "text")
+    interrupted(monkeypatch, 3, [*flags, "--data=text"])
+    write_lines(Path("text/valid.txt"), ["Other text."])
+    with pytest.raises(cli.InputError, match="another corpus"):
+        train.main([*flags, "--data=text", "--resume"])
+    assert len(list(Path("runs").iterdir())) == 1
+
+
+def test_a_resumed_run_keeps_its_precision(flags, monkeypatch):
+    interrupted(monkeypatch, 3, [*flags, "--dtype=bf16", "--out=run"])
+    assert train.main(["--out=run", "--resume", "--device=cpu"])["hardware"]["dtype"] == "bf16"
+
+
+def test_a_half_done_run_says_so_and_one_at_step_0_is_refused(flags, monkeypatch, capsys):
+    for at in 0, 5:
+        interrupted(monkeypatch, at, [*flags, f"--out=run{at}"])
+    for main, more in (evaluate.main, []), (export.main, ["--out=hf"]):
+        with pytest.raises(cli.InputError, match="no training yet"):
+            main(["run0", *more])
+        capsys.readouterr()
+        main(["run5", *more])
+        assert "is unfinished, and was saved at step 5" in capsys.readouterr().err
+
+
+def test_what_a_killed_writer_left_is_cleared_and_a_live_ones_is_not():
+    stale = write_lines(Path(f".shards.{'0' * 32}.partial/train_000000.bin"), ["cut"])
+    with pytest.raises(KeyboardInterrupt), cli.new_folder(Path("cut")) as folder:
+        write_lines(folder / "half", ["cut"])
+        raise KeyboardInterrupt
+    with cli.new_folder(Path("first")) as live, cli.new_folder(Path("cut")):
+        assert live.exists() and not stale.exists()
+    assert sorted(path.name for path in Path().iterdir()) == ["cut", "first"]
+
+
+def test_a_new_flag_leaves_the_names_and_the_pairing_of_older_runs(flags, run, monkeypatch):
+    cfg, old = train.configure(flags), result_in(run)
+    data = train.load_data(cfg)
+    name = checkpoint.name_run(cfg, data)
+    monkeypatch.setitem(checkpoint.IMPLIED, "momentum", 0.9)
+    for value, same in (0.9, True), (0.8, False):
+        new = old | {"config": old["config"] | {"momentum": value}}
+        assert (checkpoint.name_run(cli.Config(**vars(cfg), momentum=value), data) == name) == same
+        assert stats.differing(old, new) == (set() if same else {"momentum"})
+
+
+def test_every_flag_since_the_release_has_an_implied_value():
+    released = json.loads((ROOT / "tests/release/pins.json").read_text())["flags"]["train"]
+    defaults = cli.flags(vars(train), [])[0]
+    assert {key: defaults[key] for key in defaults.keys() - released.keys()} == checkpoint.IMPLIED
+
+
+@pytest.mark.parametrize("change", ["dictionary", "tokenizer"])
+def test_a_runs_name_changes_with_its_dictionary_and_its_tokenizers_code(change, flags, forest, monkeypatch):
+    def name():
+        cfg = train.configure([*flags, "--dictionary=forest.json", f"--cache=cache{len(list(Path().iterdir()))}"])
+        return checkpoint.name_run(cfg, train.load_data(cfg))
+
+    forests.save(forest, Path("forest.json"))
+    before = name()
+    if change == "dictionary":
+        forests.save({"parent": forest["parent"] | {"walked": ["verb.ptcp", "walk"]}}, Path("forest.json"))
+    else:
+        monkeypatch.setitem(tokenize_words.PLAIN, "word", (r"\s?\S+|\s", tokenize_words.fit_words))
+        monkeypatch.setattr(checkpoint, "fingerprint", checkpoint.fingerprint.__wrapped__)
+    assert name() != before
 
 
 def test_a_new_run_never_overwrites_anothers_folder(flags, run):
@@ -149,7 +222,7 @@ def torchrun(*argv):
 
 
 def test_two_processes_give_the_one_process_score_and_a_distributed_checkpoint_loads_in_a_plain_model(flags, capsys):
-    argv = [*flags, "--steps=40", "--batch_size=7", "--micro_batch=3"]  # the ranks make two passes and one
+    argv = [*flags, *MODERN, "--steps=40", "--batch_size=7", "--micro_batch=3"]  # the ranks make two passes and one
     two = torchrun(*argv, "--out=run")
     assert two == pytest.approx(train.main(argv)["bits_per_char"], abs=1e-4)
     evaluate.main(["run"])

@@ -1,6 +1,11 @@
+import bz2
+import csv
 import gzip
+import html
+import io
 import json
 import lzma
+from pathlib import Path
 
 import huggingface_hub.constants
 import pyarrow
@@ -22,7 +27,21 @@ def parquet(**columns):
     return sink.getvalue().to_pybytes()
 
 
+def table(delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["id", "text"], *enumerate(LINES)])
+    return text.getvalue().encode("utf-8-sig")
+
+
 SAME_TEXT = {
+    "a.txt.bz2": bz2.compress(TEXT.encode()),
+    "a.txt.zst": pyarrow.compress(TEXT.encode(), "zstd", asbytes=True),
+    "a.jl": (JSONL + '{"text": null}\n').encode(),
+    "array.json": json.dumps([{"text": line} for line in LINES], indent=1).encode(),
+    "a.csv": table(","),
+    "a.tsv": table("\t"),
+    "a.conllu": "".join(f"# sent_id = 1\n# text = {line}\n1\tx\tx\n\n" for line in LINES).encode(),
+    "wiki_00": f'<doc id="1" title="A">\n{html.escape(TEXT, quote=False)}</doc>\n'.encode(),
     "plain.txt": TEXT.encode(),
     "windows.txt": TEXT.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
     "no_last_newline.txt": TEXT[:-1].encode(),
@@ -34,6 +53,13 @@ SAME_TEXT = {
     "a.parquet": parquet(text=[*LINES, None, ""]),
 }
 BAD = {
+    "nul.txt": (b"a\nb\0\n", "line 2: a NUL"),
+    "a.zip": (b"PK", "archive"),
+    "a.html": (b"<p>text</p>\n" * 50, "is HTML"),
+    "page": (b"<!DOCTYPE html>\n" * 50, "is HTML"),
+    "no_text.csv": (b"id,body\n1,a\n", 'CSV with no "text" column'),
+    "broken.jsonl": (b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
+    "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
     "empty.txt": (b" \n\n", "is empty"),
     "short.txt": (b"one\ntwo\n", "too short"),
     "latin1.txt": ("café\n".encode("latin-1") * 50, "not UTF-8"),
@@ -80,6 +106,87 @@ def test_a_folder_brings_its_own_splits(tmp_path, valid):
     assert paragraphs("data") == {"train": ["a"], "valid": ["b"], "test": ["c"]}
 
 
+def folder_of(*names):
+    for name in names:
+        write_lines(Path("data", name), [f"{name} {i}" for i in range(40)])
+    return "data"
+
+
+def files_in(split):
+    return sorted({line.split()[0] for line in split})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "dev-corpus.train.txt dev-corpus.valid.txt dev-corpus.test.txt",
+        "training.txt validation.txt testing.txt",
+        "train_test_split/train.txt train_test_split/val.txt train_test_split/test.txt",
+        "fi_train.txt fi_dev.txt fi_test.txt",
+        "train-00000-of-00001.txt validation-00000-of-00001.txt test-00000-of-00001.txt",
+    ],
+)
+def test_real_splits_are_found_and_stderr_says_what_went_where(names, capsys):
+    found = paragraphs(folder_of(*names.split(), "LICENSE", "README.md", names.split()[0] + "~"))
+    assert [files_in(found[split]) for split in ("train", "valid", "test")] == [[name] for name in names.split()]
+    said = capsys.readouterr().err
+    assert f"test: {names.split()[2]}" in said and "left out: LICENSE, README.md" in said
+
+
+def test_with_no_third_split_the_test_text_is_not_trained_on():
+    found = paragraphs(folder_of("train.txt", "test.txt"))
+    assert [files_in(found[split]) for split in ("train", "valid", "test")] == [
+        ["train.txt"],
+        ["train.txt"],
+        ["test.txt"],
+    ]
+    assert not set(found["train"]) & set(found["valid"])
+
+
+def test_books_whose_titles_have_a_splits_name_are_one_text():
+    books = ["a-room.txt", "the-great-train-robbery.txt", "the-turing-test.txt", "val-mcdermid.txt"]
+    assert files_in(paragraphs(folder_of(*books, "zz/LICENSE"))["train"]) == books
+
+
+@pytest.mark.parametrize(
+    "names", ["train.txt test.txt my-dev-set.txt", "test.txt other.txt", "train/test.txt test.txt"]
+)
+def test_an_ambiguous_folder_is_refused(names):
+    with pytest.raises(cli.InputError, match=r"ambiguous|named for both"):
+        corpus.load(folder_of(*names.split()))
+
+
+def test_a_copy_is_read_once_a_link_is_followed_and_a_dangling_one_is_refused(tmp_path):
+    folder_of("train.txt", "valid.txt")
+    Path("data/train.txt.gz").write_bytes(gzip.compress(Path("data/train.txt").read_bytes()))
+    Path("data/test").symlink_to(write_lines(tmp_path / "far/a.txt", ["far"]).parent)
+    found = paragraphs("data")
+    assert len(found["train"]) == 40 and found["test"] == ["far"]
+    Path("data/more.txt").symlink_to("missing")
+    with pytest.raises(cli.InputError, match="a link to nothing"):
+        corpus.load("data")
+
+
+def test_the_working_folder_is_the_same_corpus_after_a_run_and_demo_is_not_passed_over():
+    write_lines(Path("a.txt"), LINES)
+    before = paragraphs(".")
+    write_lines(Path("runs/old/train.log"), ["a log"])
+    assert paragraphs(".") == before
+    write_lines(Path("demo/a.txt"), LINES)
+    with pytest.raises(cli.InputError, match=r"--data=\./demo"):
+        corpus.load("demo")
+
+
+def test_held_out_paragraphs_in_the_training_text_are_counted_and_refused_if_they_are_most(capsys):
+    folder_of("train.txt", "valid.txt")
+    write_lines(Path("data/test.txt"), ["train.txt 1", "a new paragraph"])
+    assert corpus.count_leaks(corpus.load("data")) == {"valid": 0, "test": 1}
+    assert "warning: 1 of the 2 paragraphs of the test split" in capsys.readouterr().err
+    write_lines(Path("data/test.txt"), ["train.txt 1", "train.txt 2", "new"])
+    with pytest.raises(cli.InputError, match="remove the duplicates"):
+        corpus.count_leaks(corpus.load("data"))
+
+
 def test_any_other_folder_is_one_text_in_order_of_name(tmp_path):
     write_lines(tmp_path / "data" / "b.txt", LINES[50:])
     write_lines(tmp_path / "data" / "a.txt", LINES[:50])
@@ -116,6 +223,19 @@ def test_wikitext_is_read_from_the_hubs_cache_and_filtered_as_in_the_study(hub_c
     (hub_cache / f"{names[1]}.parquet").unlink()  # a small rung does not need the second file
     assert paragraphs("wikitext", 1)["train"] == [a]
     assert not offline
+
+
+def test_wikipedia_is_the_languages_and_its_held_out_text_needs_only_the_first_file(hub_cache, offline):
+    folder = (
+        hub_cache.parents[3] / "datasets--wikimedia--wikipedia/snapshots" / corpus.WIKIPEDIA["revision"] / "20231101.fi"
+    )
+    folder.mkdir(parents=True)
+    (folder / "train-00000-of-00002.parquet").write_bytes(
+        parquet(text=["\n\n".join(LINES[:60]), "\n".join(LINES[60:])])
+    )
+    assert paragraphs("wikipedia", 5, "fi") == {"train": LINES[:5], "valid": LINES[90:95], "test": LINES[95:]}
+    (folder / "train-00001-of-00002.parquet").write_bytes(parquet(text=["more"]))
+    assert paragraphs("wikipedia", None, "fi")["train"] == [*LINES[:90], "more"] and not offline
 
 
 def test_unreachable_wikitext_names_the_other_corpora(hub_cache, offline):

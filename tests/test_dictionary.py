@@ -1,5 +1,7 @@
 import itertools
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import score_dictionary
@@ -7,6 +9,7 @@ from conftest import SHARED, script
 
 import build_dictionary
 import cli
+import forests
 
 
 @pytest.mark.parametrize(
@@ -45,18 +48,18 @@ def test_every_chain_ends_at_a_root_through_the_seven_slots(forest):
     roots, parent = set(forest["roots"]), forest["parent"]
     assert len({slot for slot, _ in parent.values()}) == 7
     assert not roots & parent.keys()
-    assert all(build_dictionary.ancestors(word, parent)[-1] in roots and word.islower() for word in parent)
+    assert all(forests.ancestors(word, parent)[-1] in roots and word.islower() for word in parent)
 
 
 def test_a_build_gives_the_committed_bytes(tmp_path):
     assert script("build_dictionary.py", "--out=forest.json").returncode == 0
-    assert (tmp_path / "forest.json").read_bytes() == build_dictionary.FOREST.read_bytes()
+    assert (tmp_path / "forest.json").read_bytes() == forests.BUNDLED.read_bytes()
 
 
 def test_a_dictionary_of_the_original_study_loads(tmp_path):
     theirs = {"roots": ["walk"], "parent": {"walked": ["verb.past", "walk"]}}
     (tmp_path / "forest.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
-    assert build_dictionary.load("forest.json") == theirs
+    assert forests.load("forest.json") == theirs
 
 
 @pytest.mark.parametrize(
@@ -65,7 +68,7 @@ def test_a_dictionary_of_the_original_study_loads(tmp_path):
 def test_a_damaged_dictionary_is_refused(tmp_path, text):
     (tmp_path / "forest.json").write_text(text)
     with pytest.raises(cli.InputError, match=r"damaged.*build_dictionary\.py"):
-        build_dictionary.load("forest.json")
+        forests.load("forest.json")
 
 
 def test_the_scorer_counts_by_token_and_skips_names(tmp_path):
@@ -83,7 +86,7 @@ def test_the_scorer_counts_by_token_and_skips_names(tmp_path):
 
 @pytest.mark.skipif(not (SHARED / "ud").exists(), reason="needs a Universal Dependencies treebank")
 def test_the_dictionary_agrees_with_a_treebank(forest):
-    precision, recall, _, slot = score_dictionary.score(next(SHARED.glob("ud/*.conllu")), forest["parent"]).values()
+    precision, recall, _, slot = score_dictionary.score(next(SHARED.glob("ud/en*.conllu")), forest["parent"]).values()
     assert precision >= 0.91 and recall >= 0.92 and slot >= 0.80
 
 
@@ -91,7 +94,7 @@ def derive(forest, rows, monkeypatch, tmp_path, min_edges=1):
     monkeypatch.setattr(build_dictionary, "MIN_EDGES", min_edges)
     (tmp_path / "edges.tsv").write_bytes(("\ufeff" + "\r\n\r\n".join(rows).replace(" ", "\t")).encode())
     build_dictionary.main(["--forest=v3", "--morphynet=edges.tsv", "--out=v3.json"])
-    parent = build_dictionary.load("v3.json")["parent"]
+    parent = forests.load("v3.json")["parent"]
     assert parent.items() >= forest["parent"].items()
     return {word: link for word, link in parent.items() if word not in forest["parent"]}
 
@@ -109,7 +112,7 @@ def test_derivations_make_no_cycle_and_no_chain_past_four(forest, monkeypatch, t
     rows = [f"{a} {b} N N x suffix" for a, b in itertools.pairwise(nouns)]
     rows += ["cat dog N N x suffix", "dog cat N N x suffix"]
     found = derive(forest, rows, monkeypatch, tmp_path)
-    depths = [len(build_dictionary.ancestors(word + "s", forest["parent"] | found)) for word in nouns]
+    depths = [len(forests.ancestors(word + "s", forest["parent"] | found)) for word in nouns]
     assert depths == [1, 2, 3, 4, 1, 2] and len(found.keys() & {"cat", "dog"}) == 1
 
 
@@ -121,7 +124,7 @@ def test_a_file_that_is_not_morphynets_derivations_is_refused(forest, monkeypatc
 
 
 def test_v3_is_downloaded_and_built_when_first_needed(monkeypatch, tmp_path):
-    monkeypatch.setattr(build_dictionary, "FOREST", tmp_path / "forest_v6.json")
+    monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
     monkeypatch.setattr(build_dictionary, "MORPHYNET", (tmp_path / "edges.tsv").as_uri())
     monkeypatch.setattr(build_dictionary, "MIN_EDGES", 1)
     with pytest.raises(cli.InputError, match="--morphynet=PATH"):

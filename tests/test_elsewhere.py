@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -29,7 +30,9 @@ import train
 from model import AffineEmbedding
 
 GUIDE = (ROOT / "docs" / "ELSEWHERE.md").read_text(encoding="utf-8")
-GENERATE, NANOGPT, TRANSFORMERS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+SNIPPETS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+(GENERATE,) = (snippet for snippet in SNIPPETS if "pipeline(" in snippet and "remote" not in snippet)
+NANOGPT, TRANSFORMERS = ((ROOT / "tests/release" / name).read_text() for name in ("nanogpt.txt", "transformers.txt"))
 WORDS = [" walk", " walked", " Walked", "walked", " mice", " the"]
 
 
@@ -45,11 +48,13 @@ def awkward_texts(prose):
     return ["", " ", "\n".join(prose), *AWKWARD, *noise, unicode, " " * 200 + "x"]
 
 
-@pytest.mark.parametrize("arm", ["affine", "bpe", "bpe-trained", "best"])
-def test_an_exported_run_has_our_ids_and_our_logits(arm, flags, prose, request):
+@pytest.mark.parametrize(
+    ("arm", "trunk"), [("affine", "gpt2"), ("bpe", "gpt2"), ("bpe-trained", "modern"), ("best", "modern")]
+)
+def test_an_exported_run_has_our_ids_and_our_logits(arm, trunk, flags, prose, request):
     if arm == "bpe":
         request.getfixturevalue("gpt2")
-    train.main([*flags, f"--arm={arm}", "--n_layer=2", "--lr=0.03", "--out=run"])
+    train.main([*flags, f"--arm={arm}", f"--trunk={trunk}", "--n_layer=2", "--lr=0.03", "--out=run"])
     export.main(["run", "--out=hf"])
     model, tokenizer, _ = checkpoint.load_model("run")
     theirs, raw = transformers.AutoTokenizer.from_pretrained("hf"), tokenizers.Tokenizer.from_file("hf/tokenizer.json")
@@ -57,10 +62,24 @@ def test_an_exported_run_has_our_ids_and_our_logits(arm, flags, prose, request):
         ids = theirs(text).input_ids
         assert ids == ours(tokenizer, text) == raw.encode(text).ids and theirs.decode(ids) == text
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
-    assert type(loaded) is transformers.GPT2LMHeadModel and not any(report.values())
+    stock = transformers.GPT2LMHeadModel if trunk == "gpt2" else transformers.Qwen3ForCausalLM
+    assert type(loaded) is stock and not any(report.values())
     assert len(theirs) == loaded.config.vocab_size and theirs.eos_token_id == tokenizer.separator
     ids = torch.tensor([ours(tokenizer, "\n".join(prose[:20]))[:32]])
     assert_close(loaded(ids).logits, model(ids), atol=2e-5, rtol=0)
+
+
+def test_an_export_pads_with_a_token_of_its_own_and_no_other_class_misreads_it(run):
+    export.main([str(run), "--out=hf"])
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained("hf"), ["A class\n", "The class is called twice\n"]
+    batch = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)([tokenizer(text) for text in texts])
+    assert [row[row >= 0].tolist() for row in batch["labels"]] == tokenizer(texts).input_ids
+    classify = transformers.AutoModelForSequenceClassification.from_pretrained("hf")
+    alone = classify(**tokenizer(texts[0], return_tensors="pt")).logits[0]
+    assert_close(classify(**tokenizer(texts, padding=True, return_tensors="pt")).logits[0], alone)
+    for other in transformers.GPT2Tokenizer, transformers.Qwen2Tokenizer:
+        with pytest.raises(Exception, match="AutoTokenizer"):
+            other.from_pretrained("hf")
 
 
 def test_all_of_gpt2s_ranks_export_exactly(gpt2, prose):
@@ -164,6 +183,10 @@ def test_the_transformers_snippet_trains_the_operators_and_saves_a_stock_model(f
     assert_close(model(ids).logits, *seen)
 
 
+def test_in_a_clone_the_package_and_the_scripts_are_one():
+    assert lexicon.GPT is train.GPT and lexicon.AffineEmbedding is AffineEmbedding and lexicon.train is train
+
+
 def test_the_wheel_is_one_package_that_runs_elsewhere_and_is_never_written_to(tmp_path, forest):
     def pip(*args):
         subprocess.run([sys.executable, "-m", "pip", "--quiet", *args, "--no-deps"], check=True)
@@ -192,6 +215,11 @@ def test_the_wheel_is_one_package_that_runs_elsewhere_and_is_never_written_to(tm
     write_lines(empty / "edges.tsv", ["teach\tteacher\tV\tN\ter\tsuffix"])
     assert run(command, "dictionary", "--forest=v3", "--morphynet=edges.tsv").startswith("dictionary")
     assert (empty / "dictionary" / "forest_v3.json").exists()
+    shutil.copy(ROOT / "examples/ngrams.py", empty / "mine.py")
+    table = run(command, "compare", "--arms=bpe-trained,mine.py", "--seeds=1", "--data=demo", *SMALL)
+    assert "no verdict from one seed (untuned)" in table and (empty / "runs/compare/compare.png").exists()
+    check = "import lexicon, model; m, t = lexicon.load('run'); print(type(m) is lexicon.GPT, t.kind, model.MINE)"
+    assert run(sys.executable, "-c", check) == "True word True\n"
     assert run(command, "fly").startswith("failed: error: unknown command 'fly'")
     check = "import lexicon, model; print(model.MINE, lexicon.__file__, len(lexicon.load_dictionary()['parent']))"
     assert run(sys.executable, "-c", check) == f"True {site / 'lexicon' / '__init__.py'} {len(forest['parent'])}\n"

@@ -68,7 +68,7 @@ def test_the_docstring_runs_beside_model_py_alone(tmp_path):
 def test_the_table_and_its_gradients_are_the_formulas(mode, forest):
     tokens = TOKENS + [" " + word for word in list(forest["parent"])[::150]]  # some slots fill several blocks
     e = trained(tokens, {"parent": forest["parent"] | CHAIN}, mode).double()
-    assert len(e.levels) == 2 and len(e.slot) > len(e.slots) + 1
+    assert len(e.levels) == 2 and len(e.layout["slot"]) > len(e.slots) + 1
     assert_same_with_gradients(e.table(), table_by_the_formula(e, mode), e.parameters())
 
 
@@ -161,7 +161,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(vocab_size, scale
     torch.manual_seed(0)
     h, table = torch.randn(600, 8, requires_grad=True), (scale * torch.randn(vocab_size, 8)).requires_grad_()
     targets = torch.randint(vocab_size, (600,))
-    ours, plain = HeadLoss.apply(h, table, targets, dtype), F.cross_entropy(h @ table.T, targets)
+    ours, plain = HeadLoss.apply(h, table, targets, dtype)[0], F.cross_entropy(h @ table.T, targets)
     assert_same_with_gradients(ours, plain, [h, table], rtol=tolerance, atol=tolerance / 10)
 
 
@@ -173,8 +173,8 @@ def test_attention_in_bands_and_its_gradients_are_the_plain_ones(length, dtype, 
     future = torch.ones(length, length, dtype=torch.bool).triu(1)
     plain = (q @ k.mT / math.sqrt(8)).masked_fill(future, -math.inf).softmax(-1) @ v
     attend = torch.compile(model_file.attend, fullgraph=True, backend="aot_eager", dynamic=False)
-    ours = attend(q.to(dtype), k.to(dtype), v.to(dtype)).float()
-    assert_same_with_gradients(ours, plain, [q, k, v], rtol=tolerance, atol=tolerance)
+    ours = attend(*(x.to(dtype).transpose(1, 2) for x in (q, k, v))).float()
+    assert_same_with_gradients(ours, plain.transpose(1, 2).flatten(2), [q, k, v], rtol=tolerance, atol=tolerance)
 
 
 def test_a_folded_model_gives_the_same_logits_and_has_no_operator_left():

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import checkpoint
 import cli
-import corpus
 import evaluate
 import export
 import lexicon
@@ -77,7 +76,7 @@ def test_a_script_keeps_its_flags_and_their_defaults(script):
 @pytest.mark.parametrize("flags", PINS["names"])
 def test_a_run_keeps_its_name(flags):
     cfg = train.configure(["--data=text.txt", *flags.split()])
-    assert train.name_run(cfg, corpus.load(cfg.data, cfg.paras)) == PINS["names"][flags]
+    assert checkpoint.name_run(cfg, train.load_data(cfg)) == PINS["names"][flags]
 
 
 @pytest.mark.parametrize("arm", PINS["runs"])

@@ -6,12 +6,14 @@ import constriction
 import numpy as np
 import pytest
 import torch
-from conftest import AWKWARD, write_lines
+from conftest import AWKWARD, CPU, result_in, write_lines
 
 import checkpoint
 import cli
+import corpus
 import evaluate
 import sample
+import tokenize_words
 import train
 
 
@@ -79,6 +81,68 @@ def test_evaluate_needs_only_the_runs_folder(flags, data, tmp_path, capsys):
     assert "1 paragraphs  2 characters  3 tokens" in capsys.readouterr().out
     with pytest.raises(cli.InputError, match="empty"):
         evaluate.main(["moved", f"--data={write_lines(tmp_path / 'none.txt', [])}"])
+
+
+def score_of(capsys, *argv):
+    capsys.readouterr()
+    evaluate.main(list(map(str, argv)))
+    return float(capsys.readouterr().out.split()[-3])
+
+
+def test_evaluate_never_takes_training_text_or_changed_text_for_held_out_text(flags, prose, tmp_path, capsys):
+    book = write_lines(tmp_path / "book.txt", prose)
+    result = train.main([*flags, "--data=book.txt", "--paras=300", "--out=run"])
+    assert score_of(capsys, "run") == score_of(capsys, "run", f"--data={book}") == round(result["bits_per_char"], 4)
+    evaluate.main(["run", "--split=train"])
+    assert capsys.readouterr().out.startswith("300 paragraphs")
+    for lines in prose[:400], prose[100:200]:
+        with pytest.raises(cli.InputError, match=r"training text.*--split=all"):
+            evaluate.main(["run", f"--data={write_lines(tmp_path / 'part.txt', lines)}"])
+    assert score_of(capsys, "run", "--data=part.txt", "--split=all") < result["bits_per_char"]
+    write_lines(book, [*prose[:-1], "Another ending."])
+    with pytest.raises(cli.InputError, match="has changed"):
+        evaluate.main(["run"])
+
+
+def test_adapting_scores_each_stretch_before_it_learns_from_it(run):
+    def bits(tokens, lr):
+        return evaluate.adaptive_bits(checkpoint.load_model(run)[0], tokens, 799, lr, CPU)
+
+    tokens = np.tile(np.random.default_rng(0).integers(799, size=64), 30)
+    fixed = [evaluate.total_bits(checkpoint.load_model(run)[0], own, 799, CPU) for own in (tokens, tokens[:250])]
+    assert [bits(tokens, 0), bits(tokens[:250], 0.01)] == pytest.approx(fixed, rel=1e-5)  # the second is one stretch
+    assert bits(tokens, 0.01) < 0.8 * fixed[0]
+
+
+@pytest.mark.parametrize("kind", ["word", "bpe-trained", "lex-v6"])
+def test_each_tokens_bits_go_to_its_own_word(kind):
+    seen = corpus.measure(lambda: iter(["the cat walked."] * 2 + ["the"] * 98))
+    text, tokenizer = (
+        corpus.measure(lambda: iter(["the quokka walked,", "cat the"])),
+        tokenize_words.fit(kind, seen, 999),
+    )
+    ids = np.concatenate([tokenizer.encode_paragraph(paragraph) for paragraph in text])
+    parts = evaluate.Parts(text, ids, tokenizer, seen)
+    assert [tokenizer.decode(ids[parts.seen == i].tolist()) for i in range(3)] == [
+        " quokka",
+        " walked,\ncat",
+        "the the\n",
+    ]
+    assert tokenizer.decode(ids[parts.block == 1].tolist()) == "cat the\n" and parts.chars == [19, 8]
+
+
+def test_the_parts_add_up_to_the_score(run):
+    result = result_in(run)
+    parts, test = result["test_parts"], result["test"]
+    assert [sum(parts["seen"].values()), sum(parts["block_bits"])] == pytest.approx([test["bits"]] * 2, abs=0.05)
+    assert sum(parts["block_chars"]) == test["chars"]
+
+
+def test_a_prompt_that_ends_in_a_space_goes_on_with_a_word(run, capsys):
+    for prompt in "If the", "If the ":
+        sample.main([str(run), f"--prompt={prompt}", "--temperature=0", "--tokens=5"])
+    without, with_space = capsys.readouterr().out.split("If the")[1:]
+    assert with_space == without and without[0] == " " != without[1]
 
 
 def test_the_checkpoint_is_not_chosen_on_the_text_that_is_reported(flags, data, tmp_path, capsys):

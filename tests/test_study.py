@@ -2,12 +2,14 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import paired
+import claims
 import plots
 import published
 import pytest
@@ -15,9 +17,11 @@ import report
 import sweep
 from conftest import ROOT, SHARED, write_lines
 
-import checkpoint
+import arms
 import cli
+import compare
 import corpus
+import stats
 import step
 import train
 
@@ -36,7 +40,7 @@ def make(run):
                 result["config"] |= config | {"arm": arm, "seed": seed}
                 result["paragraphs"] = result["corpus_sha256"]["train"] = paragraphs
                 result["parameters"]["trunk"] = trunk
-                result["flops"] = step.flops_per_token(checkpoint.trunk_of(result["config"]), result["vocab_size"])
+                result["flops"] = step.flops_per_token(arms.trunk_of(result["config"]), result["vocab_size"])
                 yield result
 
     return lambda *args, **kwargs: list(results(*args, **kwargs))
@@ -44,16 +48,9 @@ def make(run):
 
 @pytest.mark.parametrize(("other", "mean", "sd"), [("free", -0.0108, 0.0038), ("shufroot", -0.0071, 0.0045)])
 def test_the_studys_differences_come_from_its_seeds(make, other, mean, sd):
-    found = paired.estimate(paired.differences(make(STUDY), "affine", other).values())
+    found = stats.estimate(stats.differences(make(STUDY), "affine", other).values())
     assert found == pytest.approx((mean, sd, 3), abs=7e-5)  # it rounds its seeds' figures, and then these
     assert found.margin == pytest.approx(4.303 * found.sd / 3**0.5, rel=1e-3)
-
-
-def test_the_studys_equivalent_parameters_and_compute():
-    doubling = paired.per_doubling(1.5564, 1.4893, 10.65, 25.22)
-    assert round(doubling, 4) == 0.0540
-    assert paired.worth(1.5564 - 1.5009, doubling, 1.021) == pytest.approx((2.04, 2.00), abs=0.005)
-    assert paired.worth(doubling, doubling, 1, head_share=0.4) == pytest.approx((2, 1.6))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +66,7 @@ def test_runs_that_differ_in_more_than_the_arm_are_not_paired(make, part, key, c
     results = make(STUDY)
     results[-1].get(part, results[-1])[key] = "other"
     with pytest.raises(cli.InputError, match=f"differ in {cause}"):
-        paired.differences(results, "affine", "shufroot")
+        stats.differences(results, "affine", "shufroot")
 
 
 def test_an_arms_tuned_values_are_part_of_it_and_other_values_are_not(make):
@@ -77,21 +74,21 @@ def test_an_arms_tuned_values_are_part_of_it_and_other_values_are_not(make):
         return make({arm: [2.0, 2.1]}, **vars(train.configure(["--preset=cpu", f"--arm={arm}", *flags])))
 
     best, baseline, free = runs("best"), runs("bpe-trained"), runs("free")
-    assert len(paired.differences(best + baseline, "best", "bpe-trained")) == 2
+    assert len(stats.differences(best + baseline, "best", "bpe-trained")) == 2
     for key, value in ("table_lr", 0.02), ("passes", 2):
         with pytest.raises(cli.InputError, match=f"differ in {key}"):
-            paired.differences(best + runs("bpe-trained", f"--{key}={value}"), "best", "bpe-trained")
+            stats.differences(best + runs("bpe-trained", f"--{key}={value}"), "best", "bpe-trained")
     untuned = runs("bpe-trained", "--vocab=16000", "--passes=1")  # as `free` has them
     assert list(report.group(best + baseline + free + untuned).values()) == [best + baseline + free, free + untuned]
 
 
 def test_a_verdict_needs_an_interval_on_one_side(make):
     def verdict(says, *gaps):
-        return report.verdict(paired.estimate(gaps), says)
+        return claims.verdict(stats.estimate(gaps), says)
 
-    assert verdict(report.LOWER, -0.010, -0.011) == verdict(report.NO_LOWER, 0.001, 0.0011) == "holds"
-    assert verdict(report.HIGHER, -0.010, -0.011) == verdict(report.NO_LOWER, -0.010, -0.011) == "does not hold"
-    assert verdict(report.LOWER, -0.5) == verdict(report.NO_LOWER, 0.02, -0.02) == "not resolved at this size"
+    assert verdict(claims.LOWER, -0.010, -0.011) == verdict(claims.NO_LOWER, 0.001, 0.0011) == "holds"
+    assert verdict(claims.HIGHER, -0.010, -0.011) == verdict(claims.NO_LOWER, -0.010, -0.011) == "does not hold"
+    assert verdict(claims.LOWER, -0.5) == verdict(claims.NO_LOWER, 0.02, -0.02) == "not resolved at this size"
 
 
 def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
@@ -121,14 +118,77 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
     assert {path.name for path in page.parent.glob("*.png")} == {"differences.png", "gain.png"}
 
 
-@pytest.mark.parametrize(("best_step", "expected"), [(100, 4), (25, 2)])
+@pytest.mark.parametrize(("best_step", "expected"), [(100, 4), (50, 2 * 2**0.5)])
 def test_a_larger_baseline_that_stops_early_costs_less_as_the_arm_does(make, best_step, expected):
     arm, small = make({"lex-v6": [1.9], "bpe-trained": [2.0]})
     (large,) = make({"bpe-trained": [1.8]}, trunk=4000, n_layer=4)
     for result, flops, best in (arm, 100, 50), (small, 100, 100), (large, 400, best_step):
         result |= {"flops": flops, "steps": 100, "best_step": best}
-    ((_, (_, _, compute)),) = report.worths(report.group([arm, small, large]), "lex-v6")
+    ((_, (_, _, compute)),) = claims.worths(report.group([arm, small, large]), "lex-v6")
     assert compute.mean == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("best_step", [25, 10])
+def test_a_larger_baseline_that_cost_no_more_gives_no_multiple_of_compute(make, best_step):
+    arm, small = make({"lex-v6": [1.9], "bpe-trained": [2.0]})
+    (large,) = make({"bpe-trained": [1.8]}, trunk=4000, n_layer=4)
+    for result, flops, best in (arm, 100, 100), (small, 100, 100), (large, 400, best_step):
+        result |= {"flops": flops, "steps": 100, "best_step": best}
+    ((_, found),) = claims.worths(report.group([arm, small, large]), "lex-v6")
+    assert found.compute is None and found.parameters.mean == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"), [(1.01, 13, claims.OPEN), (1.6, 2.5, claims.HOLDS), (1.2, 1.9, claims.FAILS)]
+)
+def test_twice_the_compute_holds_only_if_the_interval_is_near_two(low, high, verdict):
+    assert claims.verdict_on_twice(SimpleNamespace(bounds=(low, high))) == verdict
+
+
+def test_corpora_with_one_name_are_kept_apart(make):
+    first, second = make(STUDY, data="a/wiki"), make(STUDY, data="b/wiki")
+    for result in second:
+        result["corpus_sha256"]["test"] = "other"
+    assert list(report.group(first + second).values()) == [first, second]
+
+
+def test_an_own_arm_is_set_against_the_baseline_and_each_version_of_it_stands_alone(make):
+    results = make({"bpe-trained": [2.0, 2.1]})
+    for version in "ab":
+        results += [result | {"arm_sha256": version} for result in make({"mine.py": [1.9, 2.0]})]
+    report.name_arms(results)
+    rows = report.gap_rows(results)
+    assert [(row[0][:10], row[1]) for row in rows] == [("`mine.py [", "-0.1000 ± 0.0000")] * 2
+
+
+def test_a_result_with_any_needed_key_missing_or_not_finite_gets_one_line(make):
+    (whole,) = make({"free": [2.0]})
+    cuts = [{key: value for key, value in whole.items() if key != lost} for lost in whole]
+    cuts += [whole | {"config": {k: v for k, v in whole["config"].items() if k != lost}} for lost in whole["config"]]
+    cuts += [whole | {key: bad} for key in stats.NUMBERS for bad in (float("nan"), float("inf"), None, "1")]
+    refused = 0
+    for result in cuts:
+        write_lines(Path("real/a.json"), [json.dumps(result)])
+        try:
+            report.main(["--results=real", "--out=page.md"])
+        except cli.InputError as error:
+            refused += "a.json is not a run's result" in str(error)
+    assert refused > 4 * len(stats.NUMBERS) and "nan" not in Path("page.md").read_text(encoding="utf-8")
+
+
+def test_the_committed_tables_are_those_of_the_committed_results(monkeypatch):
+    monkeypatch.setattr(plots, "save", lambda axes, path: None)
+    report.main(["--out=page.md"])
+    ours, committed = (path.read_text(encoding="utf-8") for path in (Path("page.md"), ROOT / "docs/TABLES.md"))
+    assert committed.endswith(ours)
+
+
+@pytest.mark.skipif(not (SHARED / "wiki").exists(), reason="needs the wiki corpus")
+def test_a_sweep_finds_the_released_runs(capsys, monkeypatch):
+    monkeypatch.setattr(compare, "start", lambda *args: pytest.fail("trained again"))
+    flags = "--preset=cpu --paras=1000 --n_embd=32 --patience=2 --arms=bpe-trained,lex-v6 --dtype=fp32 --device=cpu"
+    sweep.main([f"--data={SHARED / 'wiki'}", *flags.split()])
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["1,000", "2.5770", "2.5944", "+0.0174"]
 
 
 def test_the_report_gives_the_studys_multiples_from_the_studys_figures(make):
@@ -136,12 +196,12 @@ def test_the_report_gives_the_studys_multiples_from_the_studys_figures(make):
     (large,) = make({"bpe-trained": [1.5564 - 2 * 0.0540]}, trunk=4000, n_layer=4)
     for result, flops in (arm, 1021), (small, 1000), (large, 4000):
         result |= {"flops": flops, "steps": 100, "best_step": 100}
-    ((_, (_, *multiples)),) = report.worths(report.group([arm, small, large]), "lex-v6")
+    ((_, (_, *multiples)),) = claims.worths(report.group([arm, small, large]), "lex-v6")
     assert [multiple.mean for multiple in multiples] == pytest.approx([2.04, 2.00], abs=0.005)
 
 
 def test_a_multiple_has_its_interval_in_doublings():
-    found, margin = paired.multiple([1, 2, 4]), 4.303 / 3**0.5
+    found, margin = stats.multiple([1, 2, 4]), 4.303 / 3**0.5
     assert (found.mean, *found.bounds) == pytest.approx((2, 2 ** (1 - margin), 2 ** (1 + margin)), rel=1e-3)
 
 
@@ -152,7 +212,7 @@ def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make, w
     few = make({"free": [2.0], "affine": [2.5]})
     for result in few:
         result["hardware"]["dtype"] = "other"
-    rows = report.claim_rows(report.group(many + few))
+    rows = claims.rows(report.group(many + few))
     assert [row[4] for row in rows if row[1] == "`affine` - `free`"] == ["3"]
     (compute,) = (row for row in rows if row[1].startswith("x compute"))
     assert (compute[3], compute[6]) == ("no slope", "not resolved at this size")
@@ -161,7 +221,7 @@ def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make, w
 
 def test_one_seed_is_listed_only_where_nothing_else_answers(make):
     one = make({"free": [2.0], "affine": [2.5], "linear": [2.1]}, table_lr=0.5)
-    seeds = [(row[1], row[4]) for row in report.claim_rows(report.group(make(STUDY) + one))]
+    seeds = [(row[1], row[4]) for row in claims.rows(report.group(make(STUDY) + one))]
     assert ("`linear` - `free`", "1") in seeds and ("`affine` - `free`", "1") not in seeds
 
 
@@ -182,8 +242,8 @@ def test_the_plot_shows_a_presets_own_values_and_is_not_flattened_by_a_far_one(m
 def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(make):
     small = make({"bpe-trained": [2.0], "lex-v6": [1.9]}, n_embd=32)
     large = make({"bpe-trained": [1.9]}, trunk=4000, n_embd=64)
-    ((_, (_, parameters, compute)),) = report.worths(report.group(small + large), "lex-v6")
-    narrow, wide = (step.flops_per_token(checkpoint.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
+    ((_, (_, parameters, compute)),) = claims.worths(report.group(small + large), "lex-v6")
+    narrow, wide = (step.flops_per_token(arms.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
     assert (parameters.mean, compute.mean) == pytest.approx((4, wide / narrow)) and wide > 2 * narrow
 
 
@@ -202,11 +262,11 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
     assert lines[-3].split() == ["paragraphs", "free", "affine", "affine", "-", "free"] and set(lines[-4]) == {"="}
     assert lines[-1].split() == ["300", f"{free:.4f}", f"{affine:.4f}", f"{affine - free:+.4f}"]
     capsys.readouterr()
-    monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: pytest.fail("trained again"))
+    monkeypatch.setattr(compare, "start", lambda *args, **kwargs: pytest.fail("trained again"))
     sweep.main(argv)
     assert capsys.readouterr().out == printed
-    write_lines(Path("other.json"), ['{"parent": {}}'])
-    with pytest.raises(cli.InputError, match="another dictionary"):
+    write_lines(Path("other.json"), ['{"parent": {"objects": ["noun.plural", "object"]}}'])
+    with pytest.raises(pytest.fail.Exception, match="trained again"):
         sweep.main([*argv, "--dictionary=other.json"])
     other = "bf16" if list(Path("real").glob("*-fp32.json")) else "fp32"
     with pytest.raises(pytest.fail.Exception, match="trained again"):  # the finished runs would not pair with these
@@ -215,7 +275,7 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    assert [job["CUDA_VISIBLE_DEVICES"] for job in sweep.job_environments(3)] == ["2", "5", "2"]
+    assert [job["CUDA_VISIBLE_DEVICES"] for job in compare.job_environments(3)] == ["2", "5", "2"]
 
 
 def test_the_audit_ends_at_our_own_figures_and_labels_the_others_lossy(flags, gpt2, capsys):
@@ -223,7 +283,12 @@ def test_the_audit_ends_at_our_own_figures_and_labels_the_others_lossy(flags, gp
     *steps, last = capsys.readouterr().out.partition("---|\n")[2].splitlines()
     words, bpe = (train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in ("free", "bpe-trained"))
     assert f"| {words:.4f} | {bpe:.4f} |" in last and all("lossy" in step for step in steps[:-1])
-    assert len({step.split(" | ")[3] for step in [*steps, last]}) == len(published.STEPS)
+    scores = {path.name.split("-tiny")[0]: json.loads(path.read_text())["scores"] for path in Path("audit").iterdir()}
+    for line, (_, words, bpe, kind) in zip([*steps, last], published.STEPS, strict=True):
+        assert line.split(" | ")[3] == f"{scores[words][kind] - scores[bpe][kind]:+.4f}"
+    text = corpus.load(train.configure(flags).data)["test"]
+    padded = sum(len(" ".join(re.findall(r"[a-zA-Z']+|\S", paragraph))) for paragraph in text)
+    assert scores["word"]["all_tokens"] / scores["word"]["exact"] == pytest.approx(text.chars / padded)
 
 
 @pytest.mark.skipif(not (SHARED / "wiki").exists(), reason="needs the wiki corpus")

@@ -9,6 +9,7 @@ import cli
 import corpus
 import shards
 import tokenize_words
+import train
 from tokenize_words import Tokenizer, fit
 
 
@@ -93,8 +94,21 @@ def test_shards_have_modded_nanogpts_layout_and_decode_to_the_text(data, tmp_pat
 
 
 def cached(tmp_path, lines, vocab=400):
-    splits = corpus.load(str(write_lines(tmp_path / "a.txt", lines)))
-    return tokenize_words.cached(tmp_path / "cache", splits, "word", vocab)
+    cfg = train.configure([f"--data={write_lines(tmp_path / 'a.txt', lines)}", "--arm=free", f"--vocab={vocab}"])
+    data = train.load_data(cli.Config(**vars(cfg) | {"cache": "cache"}))
+    return data.tokenizer, data.streams
+
+
+def test_a_file_that_is_edited_while_it_is_tokenized_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
+    def fit_and_edit(*args):
+        fitted = fit(*args)
+        write_lines(tmp_path / "a.txt", ["red hen"] * 40)
+        return fitted
+
+    monkeypatch.setattr(tokenize_words, "fit", fit_and_edit)
+    with pytest.raises(cli.InputError, match="changed while"):
+        cached(tmp_path, ["red fox"] * 40)
+    assert not list(tmp_path.glob("cache/*/vocab.json"))
 
 
 def test_changed_text_or_vocabulary_never_meets_a_stale_cache(tmp_path):

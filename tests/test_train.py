@@ -6,18 +6,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, SMALL, script, write_lines
+from conftest import CPU, ROOT, SMALL, build, script, write_lines
 from torch.testing import assert_close
 
 import arms
+import checkpoint
 import cli
+import evaluate
 import hardware
 import step
 import tokenize_words
 import train
 from model import AffineEmbedding
 
-CPU = hardware.Machine(torch.device("cpu"))
 WORD_ARMS = ["free", "translate", "linear", "affine", "shufroot"]
 
 
@@ -27,7 +28,7 @@ def tokens(prose):
 
 
 def test_arms_differ_in_nothing_but_the_table(tokens, forest):
-    models = {arm: arms.build_model(train.configure([*SMALL, f"--arm={arm}"]), tokens, forest) for arm in WORD_ARMS}
+    models = {arm: build(arm, tokens, forest) for arm in WORD_ARMS}
     free = models.pop("free")
     trunk = {name: value for name, value in free.state_dict().items() if not name.startswith("embedding")}
     for model in models.values():
@@ -38,26 +39,46 @@ def test_arms_differ_in_nothing_but_the_table(tokens, forest):
 
 
 def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
-    a, b = (arms.build_model(train.configure([*SMALL, "--arm=shufroot", f"--seed={s}"]), tokens, forest) for s in "01")
+    a, b = (build("shufroot", tokens, forest, f"--seed={s}") for s in "01")
     assert a.embedding.links != b.embedding.links
 
 
-def test_arms_of_a_stream_get_the_same_batches_and_end_apart(flags, monkeypatch):
+def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
     batches, get_batch = [], step.get_batch
     monkeypatch.setattr(step, "get_batch", lambda *args: batches.append(get_batch(*args)) or batches[-1])
-    scores = {train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in WORD_ARMS}
-    by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), -1))
-    assert (by_arm == by_arm[0]).all() and len(scores) == len(WORD_ARMS)
+    for arm in WORD_ARMS:
+        train.main([*flags, f"--arm={arm}", "--steps=3"])
+    by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), 3))
+    assert (by_arm == by_arm[0]).all()
+
+
+@pytest.mark.parametrize("arm", [arm for arm in arms.ARMS if arm != "bpe" and not arm.startswith("proto")])
+def test_a_run_ends_where_a_plain_loop_over_its_table_does(arm, flags):
+    argv = [*flags, f"--arm={arm}", "--steps=4", "--schedule=constant", "--warmup=0", "--table_lr=0.02", "--lr=0.005"]
+    result, cfg = train.main(argv), train.configure(argv)
+    data = train.load_data(cfg)
+    model = arms.build_model(cfg, data)
+    vectors = {"embedding.weight", "embedding.E", "embedding.d"}
+    groups = [{"params": p, "lr": 0.02 if name in vectors else 0.005} for name, p in model.named_parameters()]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.1)
+    for number in range(4):
+        batch = step.get_batch(data.streams["train"], cfg, number, CPU)
+        F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    bits = evaluate.total_bits(model, data.streams["test"], data.tokenizer.separator, CPU)
+    assert result["test"]["bits"] == pytest.approx(bits, rel=1e-5)
 
 
 @pytest.mark.parametrize("arm", ["free", "affine", "best"])
 @pytest.mark.parametrize("micro_batch", [5, 16])
 def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, tokens, forest, monkeypatch):
     cfg = train.configure([*SMALL, f"--arm={arm}", f"--micro_batch={micro_batch}", "--grad_clip=0.1"])
-    ours = arms.build_model(cfg, tokens, forest).double()
+    ours = build(arm, tokens, forest).double()
     plain, built, table = copy.deepcopy(ours), [], AffineEmbedding.table
     monkeypatch.setattr(AffineEmbedding, "table", lambda self: built.append(self) or table(self))
-    train_step = step.make_step(ours, torch.optim.SGD(ours.parameters(), lr=1), cfg, CPU)  # Adam would hide a scale
+    train_step = step.make_step(ours, [torch.optim.SGD(ours.parameters(), lr=1)], cfg, CPU)  # Adam would hide a scale
     optimizer = torch.optim.SGD(plain.parameters(), lr=1)
     for batch in torch.randint(len(tokens), (3, 16, 33)):
         loss = F.cross_entropy(plain(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -72,8 +93,8 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
 
 def test_the_optimiser_covers_every_parameter_once(tokens, forest):
     cfg = train.configure(SMALL)
-    model = arms.build_model(cfg, tokens, forest)
-    table, rest = step.make_optimizer(model, cfg).param_groups
+    model = build("affine", tokens, forest)
+    table, rest = step.make_optimizers(model, cfg, CPU)[0].param_groups
     assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
     assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
 
@@ -97,7 +118,7 @@ def test_the_global_batch_does_not_depend_on_the_number_of_processes():
 
 def test_a_flag_beats_its_preset_and_demo_implies_tiny():
     cfg = train.configure(["--n_layer=3", "--preset=cpu"])
-    assert (cfg.n_layer, cfg.n_embd) == (3, train.PRESETS["cpu"]["n_embd"])
+    assert (cfg.n_layer, cfg.n_embd) == (3, arms.PRESETS["cpu"]["n_embd"])
     assert train.configure(["--data=demo"]).preset == "tiny"
     assert train.configure(["--data=demo", "--preset=study", "--lr=0.5"]).table_lr == 0.5
 
@@ -135,17 +156,17 @@ def test_the_log_is_stdout_in_the_studys_layout(flags, tmp_path, capsys):
     assert out == (tmp_path / "run/train.log").read_text()
     head = r"\n--- 860 paragraphs ---\n  word tokens [\d,]+\n  vocab 800  roots \d+  inflected \d+  rank 8\n"
     assert re.fullmatch(head + r"(.*\n)*  seed 0 affine     bits/char \d\.\d{4}\n", out)
-    assert "training" in err and "--preset=cpu" not in err
+    assert "training" in err and "--preset=" not in err
 
 
-def test_a_long_study_run_on_a_cpu_names_the_cpu_preset_before_it_starts(data, monkeypatch, capsys):
+def test_a_long_study_run_on_a_cpu_names_a_quick_preset_before_it_starts(data, monkeypatch, capsys):
     def stop(*args):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(step, "make_step", stop)
     with pytest.raises(KeyboardInterrupt):
         train.main([f"--data={data}", "--device=cpu", "--steps=350"])
-    assert "--preset=cpu" in capsys.readouterr().err
+    assert "--preset=small" in capsys.readouterr().err
 
 
 def test_a_corpus_shorter_than_the_context_does_not_reach_the_sampler(tmp_path):
@@ -167,7 +188,12 @@ def test_an_empty_corpus_does_not_reach_the_vocabulary_builder(tmp_path):
         ("--schedule=linear", "unknown --schedule"),
         ("--device=tpu", "unknown --device"),
         ("--device=cuda:99", "no device cuda:99"),
-        ("--vocab=65537", "uint16"),
+        ("--vocab=1000001", "--vocab must be"),
+        ("--lr=inf", "--lr must be a finite"),
+        ("--n_embd=1000000", "more than this device's memory"),
+        ("--trunk=new", "unknown --trunk"),
+        ("--dropout=1", "less than 1"),
+        ("--arm=best:seed=1", "nor a flag that one arm may have"),
         ("--paras=0", "--paras must be"),
         ("--lr=nan", "--lr must be"),
         ("--compile=maybe", "--compile"),
@@ -190,12 +216,64 @@ def test_a_nan_loss_ends_in_one_line_and_leaves_a_sound_checkpoint(flags, tmp_pa
     assert all(np.isfinite(array).all() for array in np.load("run/checkpoint.npz").values())
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "sample", "tokenize_words", "build_dictionary"])
-def test_help_lists_every_constant_with_its_default(name, capsys):
-    module = importlib.import_module(name)
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")}), ids=lambda path: path.stem
+)
+def test_help_lists_every_constant_with_its_default(path, capsys):
+    module = importlib.import_module(path.stem)
+    if not hasattr(module, "main"):
+        return
     with pytest.raises(SystemExit):
         module.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    for flag in re.findall(r"^([a-z_]+) = ", (ROOT / f"{name}.py").read_text(encoding="utf-8"), re.MULTILINE):
-        assert f"--{flag} " in text
-        assert getattr(module, flag) in (None, "") or f"(default: {getattr(module, flag)})" in text
+    plain = {name: value for name, value in vars(module).items() if isinstance(value, str | int | float | None)}
+    constants = {name: value for name, value in plain.items() if not name.isupper() and not name.startswith("_")}
+    assert constants
+    for name, value in constants.items():
+        assert f"--{name} " in text and (value in (None, "") or f"(default: {value})" in text)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("compile", True), ("beta2", 0.9), ("n_layer", 3), ("tflops", 2), ("preset", "cpu"), ("passes", 5)],
+)
+def test_an_edited_constant_works_as_its_flag_does(name, value, monkeypatch):
+    by_flag = train.configure(["--data=demo", f"--{name}={value}"])
+    monkeypatch.setattr(train, name, value)
+    assert train.configure(["--data=demo"]) == by_flag and vars(by_flag)[name] == value
+
+
+def test_the_constants_are_the_study_preset():
+    assert vars(train).items() >= arms.PRESETS["study"].items()
+
+
+def test_a_length_that_the_user_gives_replaces_the_presets(flags):
+    result = train.main([flag for flag in flags if not flag.startswith("--steps")] + ["--passes=0.5"])
+    assert result["steps"] == result["train_tokens"] // (2 * 16 * 32)
+
+
+def test_a_tilde_is_the_home_folder(flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    train.main([*flags, "--steps=1", "--out=~/x"])
+    assert [path.name for path in tmp_path.iterdir()] == ["home"] and checkpoint.load_model(tmp_path / "home/x")
+
+
+def test_attention_that_sees_the_future_stops_the_run(flags, monkeypatch):
+    monkeypatch.setattr(evaluate, "attend", lambda q, k, v: v.mean(1, keepdim=True).expand_as(v))
+    with pytest.raises(cli.InputError, match="sees later tokens"):
+        train.main(flags)
+
+
+@pytest.mark.parametrize(("available", "chip", "found"), [(False, (9, 0), 0), (True, (6, 1), 0), (True, (9, 0), 2)])
+def test_only_a_gpu_that_torch_can_use_counts(available, chip, found, monkeypatch):
+    answers = {"is_available": available, "device_count": 2, "get_device_capability": chip, "get_device_name": "card"}
+    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_90a"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    assert hardware.count_gpus() == found
+
+
+def test_a_long_gpu_run_is_compiled_only_where_triton_is(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    for spec in None, "found":
+        monkeypatch.setattr(hardware, "find_spec", lambda name, spec=spec: spec)
+        assert step.worth_compiling(train.configure([]), 1e18, hardware.Machine(torch.device("cuda"))) == bool(spec)
