@@ -6,12 +6,12 @@ import os
 import random
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +101,7 @@ class Arm(NamedTuple):
     tokenizer: str  # its kind, in tokenize_words.py
     table: Callable[[Config, Data], Table] = free
     forest: str = ""  # the dictionary that its tokens or its table need: v6 is inflection, and v3 adds derivation
-    tuned: dict[str, Values] = {}
+    tuned: Mapping[str, Values] = MappingProxyType({})
 
 
 ARMS = {
@@ -127,6 +127,11 @@ ARMS = {
     "best-nospell": Arm("bpe-trained", partial(factored, without=("spelling",)), "v6", FACTORED),
     "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", FACTORED),
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
+    "morph": Arm("morph", free, "v6", BASELINE),
+    "morph-best": Arm("morph", factored, "v6", FACTORED),
+    "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE),
+    "unigram": Arm("unigram", tuned=BASELINE),
+    "morfessor": Arm("morfessor", tuned=BASELINE),
 }
 
 
@@ -147,13 +152,17 @@ def values(preset: str, arm: str) -> Values:
     return PRESETS["study"] | PRESETS[preset] | find(arm).tuned.get(preset, {})
 
 
-def tokenize(cfg: Config, splits: corpus.Splits, forest: forests.Forest) -> Data:
+def tokenize(cfg: Config, splits: corpus.Splits, forest: forests.Forest, stored: Values | None = None) -> Data:
+    """With the arm's tokenizer, or with one that a checkpoint has `stored`."""
     kind = find(cfg.arm).tokenizer
     if kind == "own" and not hasattr(run_file(cfg.arm), "tokenizer"):
         kind = "bpe-trained"
-    key: list[object] = [cfg.vocab, forests.digest(forest) if kind in tokenize_words.LEX else None]
-    make = partial(tokenize_words.fit, kind, splits["train"], cfg.vocab, forest)
-    if kind in ("own", "json"):
+    seed = cfg.seed if kind == "morph-shuf" else 0
+    key: list[object] = [cfg.vocab, forests.digest(forest) if kind in tokenize_words.FOREST_OF else None, seed]
+    make = partial(tokenize_words.fit, kind, splits["train"], cfg.vocab, forest, seed)
+    if stored:
+        key, make = [stored], partial(tokenize_words.Tokenizer.from_json, stored)
+    elif kind in ("own", "json"):
         key.append(digest(cfg.arm))
         make = partial(own_tokenizer, cfg.arm, splits["train"], cfg.vocab)
     folder = tokenize_words.cached(Path(cfg.cache), splits, kind, key, make)
@@ -277,7 +286,9 @@ def own_tokenizer(arm: str, text: corpus.Text, vocab_size: int) -> tokenize_word
             return tokenize_words.Outside.wrap("json", path, tokenize_words.Document(read_own(path)))
         random.seed(0), np.random.seed(0), torch.manual_seed(0)  # so that it can be fitted again, to score other text
         made = run_file(arm).tokenizer(list(text), vocab_size)
-    if type(made) is tokenize_words.Tokenizer and "encode" not in vars(made):  # one of ours, which can be stored
+    if type(made).__module__ == tokenize_words.__name__ and "encode" not in vars(
+        made
+    ):  # one of ours, which can be stored
         return made
     lacks = [name for name in ("encode", "decode", "tokens") if not hasattr(made, name)]
     require(not lacks, f"{path}: tokenizer() returned {type(made).__name__}, which lacks {', '.join(lacks)}")

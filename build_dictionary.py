@@ -1,28 +1,240 @@
-"""Build the inflection forest from lemminflect's tables, with wordfreq as evidence; or add MorphyNet's derivations.
+"""Build a dictionary: for any language from an analyser or a file, or the bundled English one from its own sources.
 
-A form often has several readings: `evening` is a noun, or `even` + verb.ger. Each reading predicts the form's
-frequency from the other forms of its own paradigm (`evenings` against `evened`, `evens`), and the one that
-accounts for most of the form's use wins. Nothing here looks at spelling.
+    python build_dictionary.py --language=fi --data=PATH --source=voikko --out=fi.json
+    python build_dictionary.py --forest=v3
+
+An analyser reads the words of the training split only.
 """
 
+import hashlib
+import math
 import tempfile
+import unicodedata
 import urllib.request
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from http.client import HTTPException
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any, NamedTuple
 
+import filelock
+import regex
+
 import cli
 import corpus
 import forests
-from forests import ancestors
+import morph
+from forests import Forest, Readings, ancestors, entry
 
-forest = "v6"  # v6 is inflection; v3 adds derivation to the bundled v6
+language = "en"  # an ISO 639-1 code
+source = ""  # simplemma, voikko, pymorphy3, or a UniMorph, MorphyNet or CoNLL-U file; by default ours or simplemma
+data = ""  # the corpus whose training words an analyser reads: wikipedia, a file or a folder
+paras = None  # use the first N training paragraphs; by default all
+forest = "v6"  # our English: v6 is inflection; v3 adds derivation to the bundled v6
 morphynet = ""  # v3: the path of eng.derivational.v1.tsv, which may be .gz or .xz; by default it is downloaded
-out = ""  # the file to write; by default dictionary/forest_v6.json or forest_v3.json
+out = ""  # the file to write; by default dictionary/forest_v6.json, forest_v3.json or forest_LANGUAGE.json
+
+
+# ---- Analysers. Each takes a word as the text most often writes it, and gives its readings. ----
+
+Analyser = Callable[[str], list[forests.Reading]]
+BETTER = {"fi": "voikko", "ru": "pymorphy3"}  # than simplemma, since they give features. Each knows one language
+SIMPLEMMA_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}  # where ISO 639-1 has another
+VOIKKO_FEATURES = "SIJAMUOTO NUMBER PERSON MOOD TENSE NEGATIVE COMPARISON POSSESSIVE FOCUS KYSYMYSLIITE"
+
+
+def simplemma_for(language: str, words: Counter[str]) -> Analyser:
+    import simplemma
+
+    code = SIMPLEMMA_CODES.get(language, language)
+    try:
+        simplemma.is_known("a", lang=code)
+    except ValueError as error:
+        advice = "give an ISO 639-1 code such as fi, or a UniMorph, MorphyNet or CoNLL-U file as --source"
+        raise cli.InputError(f"simplemma has no --language={language}; {advice}") from error
+
+    def analyse(word: str) -> list[forests.Reading]:
+        known = simplemma.is_known(word, lang=code)  # an unknown word would come back as if it were a lemma
+        return [forests.Reading(simplemma.lemmatize(word, lang=code), "")] if known else []
+
+    return analyse
+
+
+def voikko_for(language: str, words: Counter[str]) -> Analyser:
+    try:
+        import libvoikko
+
+        voikko = libvoikko.Voikko(language)
+    except Exception as error:  # the package, the library and the dictionary each fail in their own way
+        advice = "run pip install '.[voikko]', and install Debian's voikko-fi and libvoikko1"
+        raise cli.InputError(f"Voikko is not installed ({type(error).__name__}); {advice}") from error
+
+    def analyse(word: str) -> list[forests.Reading]:
+        readings: dict[forests.Reading, None] = {}
+        for found in voikko.analyze(word):
+            features = [found[name] for name in VOIKKO_FEATURES.split() if found.get(name, "positive") != "positive"]
+            slot = ".".join(["verb" if "MOOD" in found else "nominal", *features])
+            readings[forests.Reading(found.get("BASEFORM", word), slot)] = None
+        return list(readings)
+
+    return analyse
+
+
+def pymorphy3_for(language: str, words: Counter[str]) -> Analyser:
+    try:
+        import pymorphy3
+    except ImportError as error:
+        raise cli.InputError("pymorphy3 is not installed; run pip install '.[pymorphy3]'") from error
+    analyser = pymorphy3.MorphAnalyzer(lang=language)
+
+    def analyse(word: str) -> list[forests.Reading]:
+        readings = []
+        for found in analyser.parse(word):
+            if found.is_known:  # the others are its guesses
+                tag, lemma = found.tag, found.normal_form
+                plain = lemma.replace("\u0451", "\u0435")  # it restores the dots of yo, which most texts leave out
+                if words[lemma] <= words[plain]:
+                    lemma = plain
+                gender = None if tag.POS == "NOUN" else tag.gender  # a noun's is no inflection
+                features = tag.POS, tag.case, tag.number, gender, tag.person, tag.tense, tag.mood, tag.voice
+                slot = ".".join(str(feature).lower() for feature in features if feature)
+                readings.append(forests.Reading(word if found.word == found.normal_form else lemma, slot, found.score))
+        return readings
+
+    return analyse
+
+
+ANALYSERS = {"simplemma": simplemma_for, "voikko": voikko_for, "pymorphy3": pymorphy3_for}
+
+
+def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
+    if source != "simplemma":
+        cli.require(BETTER.get(language) == source, f"{source} does not know --language={language}; use simplemma")
+    analyse, is_word = ANALYSERS[source](language, words), regex.compile(morph.WORD).fullmatch
+    found: Readings = {}
+    for word, _ in words.most_common():
+        if not found.get(entry(word)) and len(word) <= morph.LONGEST_WORD:
+            readings = [r._replace(lemma=entry(r.lemma)) for r in analyse(unicodedata.normalize("NFC", word))]
+            if readings := [reading for reading in readings if is_word(reading.lemma)]:
+                found[entry(word)] = readings
+    return found
+
+
+# ---- From readings to a forest ----
+
+MOST_SLOTS = 300  # that are made from changes of spelling
+MOST_SHARED = 0.03  # two changes that apply to more of the same lemmas are two meanings
+ALIKE = 0.5  # the least cosine between the edges of two changes' forms at which they may merge
+
+
+def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, forests.Reading]:
+    """One for each form: the one that its source weighs most, or of equals, the one whose lemma is used most."""
+    use: dict[str, float] = defaultdict(float)
+    for form, rivals in readings.items():
+        lemmas = {reading.lemma for reading in rivals}
+        for lemma in lemmas:
+            use[lemma] += (counts[form] + 0.01) / len(lemmas)
+    chosen = {}
+    for form, rivals in readings.items():
+        if len(rivals) == 1:
+            chosen[form] = rivals[0]
+            continue
+        by_lemma: dict[str, float] = defaultdict(float)
+        by_reading: dict[forests.Reading, float] = defaultdict(float)
+        for reading in rivals:
+            by_lemma[reading.lemma] += reading.weight
+            by_reading[reading] += reading.weight
+        by_rows = all(reading.weight == 1 for reading in rivals)
+        weights = {lemma: by_lemma[lemma] * (use[lemma] if by_rows else 1) for lemma in by_lemma}
+        best = max(weights, key=weights.__getitem__)
+        chosen[form] = max((reading for reading in by_reading if reading.lemma == best), key=by_reading.__getitem__)
+    return chosen
+
+
+def edges_of(form: str, change: morph.Change) -> list[str]:
+    """A form's last letters, and its first if those changed, without their accents."""
+    bare = regex.sub(r"\p{Mn}", "", unicodedata.normalize("NFD", form))
+    edges = [f"{bare[-n:]}>" for n in (1, 2, 3)] if change.end_add or change.end_cut else ["same>"] * 3
+    return edges + ([f"<{bare[:n]}" for n in (1, 2, 2)] if change.start_add or change.start_cut else [])
+
+
+def slots_from_spelling(lemma_of: dict[str, str]) -> dict[str, str]:
+    """A slot for each form, where the source gives no features: how its spelling differs from its lemma's.
+
+    One meaning has several changes (-ssa, -ssä). So a change joins the slot whose forms end most like its own, among
+    those that share next to no lemma with it.
+    """
+    forms_of = defaultdict(list)
+    for form, lemma in sorted(lemma_of.items()):
+        forms_of[morph.change_of(lemma, form)].append(form)
+    names: list[str] = []
+    squares: list[int] = []  # of the length of each slot's vector of edges
+    slots_by_edge: dict[str, Counter[int]] = defaultdict(Counter)
+    slots_by_lemma: dict[str, set[int]] = defaultdict(set)
+    found = {}
+    for change, forms in sorted(forms_of.items(), key=lambda item: -len(item[1])):
+        edges = Counter(edge for form in forms for edge in edges_of(form, change))
+        length = math.hypot(*edges.values())
+        products: Counter[int] = Counter()
+        for edge, count in edges.items():
+            for slot, other in slots_by_edge[edge].items():
+                products[slot] += count * other
+        shared = Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]])
+        allowed = [slot for slot in products if shared[slot] <= MOST_SHARED * len(forms)]
+        cosine, slot = max(((products[s] / length / math.sqrt(squares[s]), s) for s in allowed), default=(0.0, -1))
+        if cosine < ALIKE and len(names) < MOST_SLOTS:
+            slot = len(names)
+            names.append("spelling.{}>{}_{}>{}".format(*change))
+            squares.append(0)
+        if slot >= 0:
+            squares[slot] += 2 * products[slot] + sum(count * count for count in edges.values())
+            for edge, count in edges.items():
+                slots_by_edge[edge][slot] += count
+            for form in forms:
+                slots_by_lemma[lemma_of[form]].add(slot)
+                found[form] = names[slot]
+    return found
+
+
+def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
+    words, counts = forests.count_words(text), Counter[str]()
+    for word, count in words.items():
+        counts[entry(word)] += count
+    readings = analyse_words(language, source, words) if source in ANALYSERS else forests.read_source(Path(source))
+    chosen = choose_readings(readings, counts)
+    readings.clear()
+    bare = slots_from_spelling({form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form})
+    parent: forests.Parents = {}
+    height: Counter[str] = Counter()  # the longest chain that ends at a word
+    for form in sorted(chosen, key=lambda form: (counts[form], form)):  # in a cycle, the commonest word stays a root
+        lemma, slot = chosen[form].lemma, bare.get(form, chosen[form].slot)
+        line = [lemma, *ancestors(lemma, parent)]
+        if slot and form not in line and len(line) + height[form] <= MAX_DEPTH:
+            parent[form] = [slot, lemma]
+            for steps, ancestor in enumerate(line, 1):
+                height[ancestor] = max(height[ancestor], height[form] + steps)
+    roots = sorted({*chosen, *(lemma for _, lemma in parent.values())} - parent.keys())
+    about = {"format": forests.FORMAT, "language": language, "source": Path(source).name}
+    return about | {"roots": roots, "parent": dict(sorted(parent.items()))}
+
+
+def check_source(language: str, source: str) -> str:
+    """The source that a language gets. It never depends on what is installed."""
+    cli.require(regex.fullmatch("[a-z]{2,3}", language), f"--language={language} must be an ISO 639-1 code, such as fi")
+    if not source and language in BETTER:
+        cli.hint(f"the dictionary is from simplemma; --source={BETTER[language]} also gives case, number and the like")
+    known = not source or source in ANALYSERS or Path(source).is_file()
+    cli.require(known, f"--source={source} is no file, and none of {', '.join(ANALYSERS)}")
+    return source or "simplemma"
+
+
+# ---- Our English: inflection from lemminflect's tables, with wordfreq as evidence ----
+#
+# A form often has several readings: `evening` is a noun, or `even` + verb.ger. Each reading predicts the form's
+# frequency from the other forms of its own paradigm (`evenings` against `evened`, `evens`), and the one that accounts
+# for most of the form's use wins. Nothing here looks at spelling.
 
 SLOTS = {  # part of speech -> Penn tag -> slot
     "NOUN": {"NNS": "noun.plural"},
@@ -166,6 +378,9 @@ def build() -> dict[str, Any]:
     return {"format": forests.FORMAT, "sources": sources, "roots": sorted(use.keys() - parent.keys()), "parent": parent}
 
 
+# ---- Our English: derivation from MorphyNet ----
+
+
 def read_morphynet(path: Path) -> list[Edge]:
     edges = []
     for number, line in enumerate(corpus.read_lines(path), 1):
@@ -241,6 +456,9 @@ def add_derivation(inflection: dict[str, Any], edges: Iterable[Edge]) -> dict[st
     return inflection | {"sources": sources, "roots": sorted(roots), "parent": parent}
 
 
+# ---- Which dictionary ----
+
+
 def find(name: str, path: str = "") -> forests.Forest:
     """The forest at `path`, or else ours of that name. v3 is built when it is first needed."""
     own = forests.BUNDLED if name == "v6" else forests.destination(name)
@@ -250,19 +468,48 @@ def find(name: str, path: str = "") -> forests.Forest:
     return forests.load(path or own)
 
 
+def choose(name: str, text: corpus.Text, path: str, language: str, source: str, cache: Path) -> Forest:
+    """The forest for an arm that needs `name`: the file at `path`, ours for English, or one that is built and kept."""
+    cli.require(not (path and source), "give --dictionary or --source, not both")
+    if path or (language == "en" and not source):
+        return find(name, path)
+    source = check_source(language, source)
+    derivation = "this arm needs derivations, which no analyser gives; give a MorphyNet file as --source"
+    cli.require(name != "v3" or source not in ANALYSERS, derivation)
+    code = [Path(file).read_text(encoding="utf-8") for file in (__file__, forests.__file__, morph.__file__)]
+    content = version(source) if source == "simplemma" else source
+    if source not in ANALYSERS:
+        content = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    kept = cache / f"forest-{language}-{cli.digest([content, code, text.sha256])[:16]}.json"
+    with filelock.FileLock(kept.with_name(f".{kept.name}.lock")):
+        if not kept.exists():
+            cli.hint(f"building a dictionary from {source}")
+            forests.save(build_for(language, source, text), kept)
+    return forests.load(kept)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.forest in ("v6", "v3"), f"unknown --forest={cfg.forest}; choose v6 or v3")
-    if cfg.forest == "v3":
+    cli.require(cfg.forest == "v3" or not cfg.morphynet, "--morphynet needs --forest=v3")
+    ours = cfg.language == "en" and not cfg.source
+    cli.require(ours or cfg.forest == "v6", "--forest=v3 is our English; give a MorphyNet file as --source")
+    text: Iterable[str] = corpus.load(cfg.data, cfg.paras, cfg.language)["train"] if cfg.data else []
+    if not ours:
+        source = check_source(cfg.language, cfg.source)
+        cli.require(cfg.data or source not in ANALYSERS, f"{source} reads the words of a corpus; name it with --data")
+        built = build_for(cfg.language, source, text)
+    elif cfg.forest == "v3":
         edges = read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else download_morphynet()
         built = add_derivation(forests.load(), edges)
     else:
-        cli.require(not cfg.morphynet, "--morphynet needs --forest=v3")
         built = build()
-    path = Path(cfg.out or forests.destination(cfg.forest))
+    path = Path(cfg.out or forests.destination(cfg.forest if ours else cfg.language))
     forests.save(built, path)
     slots = {slot for slot, _ in built["parent"].values()}
     print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms, {len(slots)} slots")
+    if cfg.data:
+        print(forests.report_coverage(built, text, str(path)))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ def name_run(cfg: Config, data: arms.Data) -> str:
     if own := arms.digest(cfg.arm):
         identity.append(own)
     kind = data.tokenizer.kind
-    if kind not in IMPLIED_TOKENIZERS or fingerprint(kind) != IMPLIED_TOKENIZERS[kind]:
+    has_joiners = tokenize_words.JOINED_LETTERS in getattr(data.tokenizer, "pattern", "")  # the fixed text has none
+    if kind not in IMPLIED_TOKENIZERS or has_joiners or fingerprint(kind) != IMPLIED_TOKENIZERS[kind]:
         identity.append(data.tokens_sha256)
     arm = Path(arms.split_settings(cfg.arm)[0]).stem
     return f"{arm}-{cfg.preset}-{data.splits['train'].paragraphs}-seed{cfg.seed}-{cli.digest(identity)[:6]}"

@@ -136,7 +136,8 @@ def read_json(path: Path) -> Iterator[str]:
 def read_table(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
     """The rows of a CSV or TSV file that has these columns, by the header's names in lower case."""
     csv.field_size_limit(MAX_RECORD)
-    name, header = "TSV" if "\t" in first_line(path) else "CSV", []
+    name = "TSV" if "\t" in first_line(path) else "CSV"
+    header: list[str] = []
     delimiter = max("\t,;" if name == "TSV" else ",;", key=first_line(path).count)
     rows = csv.reader(read_lines(path, MAX_RECORD), delimiter=delimiter, strict=True)
     try:
@@ -297,8 +298,8 @@ def name_splits(root: Path, files: list[Path]) -> dict[Path, set[str]]:
 def drop_copies(files: list[Path], left_out: list[Path]) -> list[Path]:
     """Each text once: of two files with the same bytes, or with one name and the same text, only the first."""
     by_name: dict[Path, Path] = {}
-    by_size = defaultdict(list)
-    kept = []
+    by_size: dict[int, list[Path]] = defaultdict(list)
+    kept: list[Path] = []
     for file in files:
         same_size = by_size[file.stat().st_size]
         twin = by_name.setdefault(uncompressed(file).with_suffix(""), file)
@@ -316,7 +317,8 @@ def sort_folder(root: Path) -> dict[str, list[Path]]:
     """The files of each split that a folder brings, or of "all" if it brings none. Says on stderr what went where."""
     left_out: list[Path] = []
     files = list(walk(root, set(), left_out))
-    found, others = defaultdict(list), []
+    found: dict[str, list[Path]] = defaultdict(list)
+    others: list[Path] = []
     for file, splits in name_splits(root, files).items():
         require(len(splits) < 2, f"{file} is named for both {' and '.join(sorted(splits))}; rename or move it")
         (found[splits.pop()] if splits else others).append(file)

@@ -218,15 +218,16 @@ class Foreign(nn.Module):
             raise cli.InputError(f"{folder} needs transformers; run pip install transformers") from error
         safely: dict[str, Any] = dict(trust_remote_code=False, local_files_only=True)
         with cli.blame(folder):
-            self.inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **safely
             )
-            cli.require(not report["missing_keys"], f"{folder} lacks the weights {sorted(report['missing_keys'])[:3]}")
+            self.inner, missing = loaded[0], sorted(loaded[1]["missing_keys"])
+            cli.require(not missing, f"{folder} lacks weights that a causal model needs, such as {missing[:3]}")
             self.backend: Any = transformers.AutoTokenizer.from_pretrained(folder, **safely)
         self.folder = folder
         limit = getattr(self.inner.config, "max_position_embeddings", None) or self.MAX_CONTEXT
         self.config = SimpleNamespace(block_size=min(limit, self.backend.model_max_length, self.MAX_CONTEXT))
-        self.tokens = [token or "" for token in self.backend.convert_ids_to_tokens(range(len(self.backend)))]
+        self.tokens = [token or "" for token in self.backend.convert_ids_to_tokens([*range(len(self.backend))])]
         with torch.no_grad():
             a, b = self.eval()(torch.tensor([[5, 6, 7], [5, 8, 9]]))[:, 0]
         cli.require(torch.allclose(a, b, atol=1e-4), f"the model in {folder} sees later tokens, so it is not causal")
@@ -266,7 +267,7 @@ def is_foreign(folder: str) -> bool:
 
 def choose_text(name: str, part: str, meta: Mapping[str, Any] | None = None) -> corpus.Text:
     """A split of the corpus `name`, or of the run's own. Never its training text, unless `part` asks for that."""
-    config = meta["config"] if meta else {"data": "", "paras": None, "language": "en"}
+    config: dict[str, Any] = meta["config"] if meta else {"data": "", "paras": None, "language": "en"}
     cli.require(
         part in ("", "train", "valid", "test", "all"), f"unknown --split={part}; give train, valid, test or all"
     )

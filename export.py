@@ -17,8 +17,9 @@ from torch import Tensor
 
 import checkpoint
 import cli
+import morph
 from model import BYTE_OF, GPT, ROTARY_BASE, RMSNorm
-from tokenize_words import BYTES, LEX, Outside, Tokenizer
+from tokenize_words import BYTES, LEX, MorphTokenizer, Outside, Segmenting, Tokenizer
 
 out = ""  # a new folder for config.json, model.safetensors and tokenizer.json
 
@@ -72,6 +73,52 @@ PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor d
 # GPT2Tokenizer and its kin keep a file's vocabulary but put their own pattern in place of ours, and so give other ids.
 # The tokenizers library skips this line among the merges, and those classes stop at it.
 USE_AUTO_TOKENIZER = "#version:load-this-folder-with-AutoTokenizer instead"
+
+
+MORPH_TOKENIZER = '''"""Takes and gives plain text, with lemmas and operators in between."""
+
+import json
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizer
+
+from .morph import Morph
+
+
+class MorphTokenizer(PreTrainedTokenizer):
+    vocab_files_names = {"morph_file": "morph_tokenizer.json"}
+
+    def __init__(self, morph_file, **kwargs):
+        self.stored = Path(morph_file).read_text(encoding="utf-8")
+        parts = json.loads(self.stored)
+        self.morph, self.bpe = Morph.from_json(parts["morph"]), Tokenizer.from_str(json.dumps(parts["bpe"]))
+        super().__init__(**kwargs | {"special_tokens_pattern": "none"})
+
+    @property
+    def vocab_size(self):
+        return self.bpe.get_vocab_size()
+
+    def get_vocab(self):
+        return self.bpe.get_vocab() | self.added_tokens_encoder
+
+    def _tokenize(self, text):
+        return self.bpe.encode(self.morph.split(text)).tokens
+
+    def _convert_token_to_id(self, token):
+        return self.bpe.token_to_id(token)
+
+    def _convert_id_to_token(self, number):
+        return self.bpe.id_to_token(number)
+
+    def convert_tokens_to_string(self, tokens):
+        return self.morph.join(self.bpe.decoder.decode(tokens))
+
+    def save_vocabulary(self, save_directory, filename_prefix=None):
+        path = Path(save_directory, "-".join(filter(None, [filename_prefix, "morph_tokenizer.json"])))
+        path.write_text(self.stored, encoding="utf-8")
+        return (str(path),)
+'''
 
 
 def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
@@ -131,31 +178,38 @@ def added(number: int, content: str, special: bool = False) -> Json:
     return {"id": number, "content": content, "special": special, **plain}
 
 
-def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
+def as_files(documents: Mapping[str, Json]) -> dict[str, bytes]:
+    return {name: json.dumps(value, indent=1, ensure_ascii=False).encode() for name, value in documents.items()}
+
+
+def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
     reason = "it gives one word several tokens that do not spell it, which no model of the tokenizers library can do"
     cli.require(tokenizer.kind not in LEX, f"the {tokenizer.kind} tokenizer cannot be exported: {reason}")
-    cli.require(not isinstance(tokenizer, Outside), f"only our own tokenizers can be exported, not {tokenizer.kind}")
+    cli.require(not isinstance(tokenizer, Outside | Segmenting), f"the {tokenizer.kind} tokenizer cannot be exported")
+    config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
+    config |= {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
+    config |= {"bos_token": "\n", "eos_token": "\n", "pad_token": PAD}
+    if not isinstance(tokenizer, MorphTokenizer):
+        return as_files({"tokenizer.json": tokenizer_json(tokenizer), "tokenizer_config.json": config})
+
+    # There is no tokenizer.json, since a loader that skipped our code would take raw text for split text.
+    config["tokenizer_class"] = "MorphTokenizer"
+    config["auto_map"] = {"AutoTokenizer": ["tokenization_morph.MorphTokenizer", None]}
+    stored = {"morph": tokenizer.morph.to_json(), "bpe": tokenizer_json(tokenizer)}
+    code = {"morph.py": Path(morph.__file__).read_bytes(), "tokenization_morph.py": MORPH_TOKENIZER.encode()}
+    return code | as_files({"morph_tokenizer.json": stored, "tokenizer_config.json": config})
+
+
+def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
+    contents = tokenizer_files(tokenizer, model.config.block_size)
     config, weights = as_gpt2(model) if model.config.trunk == "gpt2" else as_qwen3(model)
     ids = {"bos_token_id": tokenizer.separator, "eos_token_id": tokenizer.separator}
     ids["pad_token_id"] = tokenizer.pieces.index(BYTES[255])
-    documents = {
-        "config.json": config | ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": True},
-        # The stock models do not slide their window, so generation must stop at the last position.
-        "generation_config.json": ids | {"max_length": model.config.block_size},
-        "tokenizer.json": tokenizer_json(tokenizer),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_max_length": model.config.block_size,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-            "bos_token": "\n",
-            "eos_token": "\n",
-            "pad_token": PAD,
-        },
-    }
-    encoded = {name: json.dumps(value, indent=1, ensure_ascii=False).encode() for name, value in documents.items()}
+    config |= ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": True}
+    generation = ids | {"max_length": model.config.block_size}  # the stock models do not slide their window
+    contents |= as_files({"config.json": config, "generation_config.json": generation})
     tensors = {name: value.detach().contiguous().clone() for name, value in weights.items()}
-    return encoded | {"model.safetensors": save(tensors, {"format": "pt"})}
+    return contents | {"model.safetensors": save(tensors, {"format": "pt"})}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -171,6 +225,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             (folder / name).write_bytes(content)
     family = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3"
     print(f"{cfg.out}: a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
+    if isinstance(tokenizer, MorphTokenizer):
+        cli.hint("its tokenizer is the code in that folder, so load it with trust_remote_code=True")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STD = 0.02  # of every random initial weight, so that positions start no louder than words
+STD = 0.02  # of the tables' random start, and of GPT-2's weights, so that positions start no louder than words
 
 Vocabulary = Sequence[str] | Mapping[str, int]  # token strings in order of id, or a dict from string to id
 Forest = Mapping[str, Any]  # {"parent": {"walked": ["verb.past", "walk"]}}
@@ -156,8 +156,8 @@ class ModernBlock(nn.Module):
         self.mlp_in = nn.Linear(d, config.n_hidden, bias=False)
         self.mlp_out = nn.Linear(config.n_hidden, d, bias=False)
         self.dropout = nn.Dropout(config.dropout)
-        for layer in self.qkv, self.mlp_gate, self.mlp_in:
-            nn.init.normal_(layer.weight, std=STD)
+        for layer in self.qkv, self.mlp_gate, self.mlp_in:  # these keep the size of their input
+            nn.init.normal_(layer.weight, std=d**-0.5)
         for layer in self.attn_out, self.mlp_out:  # so that a block starts as the identity
             nn.init.zeros_(layer.weight)
 

@@ -88,7 +88,7 @@ def log_probabilities(
 ) -> dict[str, float]:
     """ln p of each sentence and the separator that ends it, after a separator."""
     encoded = {sentence: tokenizer.encode_paragraph(sentence) for sentence in sentences}
-    found = {}
+    found: dict[str, float] = {}
     with tqdm(desc="scoring", total=len(encoded), leave=False, disable=None) as bar:
         by_length = sorted(encoded, key=lambda sentence: len(encoded[sentence]))
         for length, group in groupby(by_length, key=lambda sentence: len(encoded[sentence])):  # so there is no padding

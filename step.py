@@ -81,7 +81,7 @@ def constant(step: int, steps: int, cfg: Config) -> tuple[float, float]:
 
 def trapezoid(step: int, steps: int, cfg: Config) -> tuple[float, float]:
     """Warm up over the first 5%, hold, and fall in a line to zero over the last 70%."""
-    return min((step + 1) / (0.05 * steps), 1, (steps - step) / (0.7 * steps)), 0.9
+    return min((step + 1) / (0.05 * steps), 1, (steps - step) / (0.7 * steps)), 0.8
 
 
 SCHEDULES = {"onecycle": onecycle, "constant": constant, "trapezoid": trapezoid}
@@ -137,7 +137,7 @@ class Muon(Optimizer):
     torch.optim.Muon makes the same update, but always in bf16, which is slow on a CPU that has to emulate it.
     """
 
-    MOMENTUM = 0.95
+    MOMENTUM = 0.85  # runs of a few thousand steps want less than the usual 0.95
 
     def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(matrices, {"lr": lr, "peak": lr, "weight_decay": weight_decay})

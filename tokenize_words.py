@@ -4,14 +4,16 @@ python tokenize_words.py --data=demo --tokenizer=word --out=shards/demo
 """
 
 import json
+import math
 import operator
-import os
+import random
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import cached_property
-from itertools import chain, product
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,14 @@ import cli
 import corpus
 import forests
 import shards
+from morph import RESERVED, WORD, Morph, lower, shared_start
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
-tokenizer = "word"  # word, bpe, bpe-trained, lex-v6 or lex-v3
-dictionary = ""  # lex-v6 and lex-v3: a forest file; by default dictionary/forest_v6.json or forest_v3.json
+tokenizer = "word"  # word, bpe, bpe-trained, lex-v6, lex-v3, morph, morph-shuf, unigram or morfessor
+language = "en"  # lex and morph: an ISO 639-1 code, which chooses the dictionary
+source = ""  # of that dictionary, as in build_dictionary.py
+dictionary = ""  # a forest file, in place of one from --source
 vocab = 16000  # the most tokens, the separator and the 256 bytes included
 out = ""  # a new folder for vocab.json and the shards
 
@@ -42,6 +47,8 @@ GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
 # space. Unlike there, combining marks stay in their word, and runs are cut at 64, which bounds the time to train a BPE.
 PIECE = r"'(?:[sdmt]|ll|ve|re)(?![\p{L}\p{M}])| ?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s"
 PIECE_OR_INDENT = PIECE.removesuffix(r"\s") + r"\s{1,64}(?!\S)|\s"
+LETTERS = r"[\p{L}\p{M}]{1,64}"
+JOINED_LETTERS = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]{0,63}"  # for a text whose words have zero-width joiners
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
 OPERATOR = regex.compile(r"<\p{L}.*>")  # the piece of an operator token; no piece of text mixes letters and punctuation
 
@@ -69,7 +76,7 @@ class Tokenizer:
 
     @cached_property
     def _encode(self) -> Callable[[str], list[int]]:
-        if not self.kind.startswith("bpe"):
+        if self.kind in ("word", *LEX):
             whole = {word: [i] for i, word in enumerate(self.tokens[:-1]) if i >= 256}
             spell = Spelling(whole | self.forms).__getitem__
             split = regex.compile(self.pattern).findall
@@ -91,7 +98,7 @@ class Tokenizer:
         return self._encode(text)
 
     def encode_paragraph(self, paragraph: str) -> list[int]:
-        return [*self._encode(paragraph), self.separator]
+        return [*self.encode(paragraph), self.separator]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Operators that make no word, as in a sample, are written out: `walk<noun.plural><adj.sup>`."""
@@ -115,7 +122,60 @@ class Tokenizer:
         if "tokens" in stored:
             return Outside(**{key: value for key, value in stored.items() if key != "format"})
         pieces = [piece.encode("latin-1") for piece in stored["pieces"]]
+        if "morph" in stored:
+            return MorphTokenizer(stored["kind"], stored["pattern"], pieces, Morph.from_json(stored["morph"]))
+        if "segments" in stored:
+            return Segmenting(stored["pattern"], pieces, stored["segments"])
         return cls(stored["kind"], stored["pattern"], pieces, stored.get("forms"))
+
+
+class MorphTokenizer(Tokenizer):
+    """A BPE over text whose words are lemmas and operators. Each operator is a token."""
+
+    def __init__(self, kind: str, pattern: str, pieces: list[bytes], morph: Morph) -> None:
+        super().__init__(kind, pattern, pieces)
+        self.morph = morph
+        self.operators = set(range(self.separator - len(morph.operators), self.separator))
+
+    def encode(self, text: str) -> list[int]:
+        return super().encode(self.morph.split(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.morph.join(super().decode(ids))
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"morph": self.morph.to_json()}
+
+
+class Segmenting(Tokenizer):
+    """A BPE whose tokens do not cross the borders of Morfessor's segments. `segments` has the cost of each, in nats."""
+
+    def __init__(self, pattern: str, pieces: list[bytes], segments: dict[str, float]) -> None:
+        super().__init__("morfessor", pattern, pieces)
+        self.segments = segments
+        self.borders = lru_cache(maxsize=1_000_000)(self.borders)  # type: ignore[method-assign]
+
+    def borders(self, word: str) -> list[int]:
+        """Of the cheapest way to make a word from segments."""
+        best: list[tuple[float, list[int]]] = [(0.0, [])]  # for each start of the word: its cost, and its borders
+        for end in range(1, len(word) + 1):
+            ways = []
+            for start in range(end):
+                unknown = 20.0 + 3 * (end - start)  # dearer than any known segment
+                ways.append((best[start][0] + self.segments.get(word[start:end], unknown), [*best[start][1], start]))
+            best.append(min(ways))
+        return best[-1][1][1:]
+
+    def cut(self, text: str) -> list[str]:
+        words = regex.finditer(JOINED_LETTERS, text)
+        places = [word.start() + border for word in words for border in self.borders(lower(word[0]))]
+        return [text[start:end] for start, end in pairwise([0, *places, len(text)])]
+
+    def encode(self, text: str) -> list[int]:
+        return list(chain.from_iterable(map(self._encode, self.cut(text))))
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"segments": self.segments}
 
 
 @dataclass(eq=False)
@@ -166,7 +226,7 @@ class Outside(Tokenizer):
     def encode_paragraph(self, paragraph: str) -> list[int]:
         ids = self.encode(paragraph)
         if (back := self.decode(ids)) != paragraph:
-            start = max(len(os.path.commonprefix([back, paragraph])) - 20, 0)
+            start = max(shared_start(back, paragraph) - 20, 0)
             lost = f"{paragraph[start : start + 60]!r} comes back as {back[start : start + 60]!r}"
             raise cli.InputError(f"{self.name} loses text, so its score would be no code length: {lost}")
         return [*ids, self.separator]
@@ -205,8 +265,8 @@ class Document:
         return self.backend.decode(ids, skip_special_tokens=False)
 
 
-def count_words(paragraphs: Iterable[str]) -> Counter[str]:
-    return Counter(chain.from_iterable(map(regex.compile(PIECE).findall, paragraphs)))
+def count_words(paragraphs: Iterable[str], pattern: str) -> Counter[str]:
+    return Counter(chain.from_iterable(map(regex.compile(pattern).findall, paragraphs)))
 
 
 def commonest(counts: Counter[str], size: int) -> list[bytes]:
@@ -215,13 +275,13 @@ def commonest(counts: Counter[str], size: int) -> list[bytes]:
     return (BYTES + [word for word in words if len(word) > 1])[:size]
 
 
-def fit_words(paragraphs: Iterable[str], size: int) -> list[bytes]:
-    return commonest(count_words(paragraphs), size)
+def fit_words(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
+    return commonest(count_words(paragraphs, pattern), size)
 
 
-def fit_lex(paragraphs: Iterable[str], size: int, forest: Mapping[str, Any]) -> tuple[list[bytes], Forms]:
+def fit_lex(paragraphs: Iterable[str], size: int, pattern: str, forest: forests.Forest) -> tuple[list[bytes], Forms]:
     """Roots and operators compete for the vocabulary, each with the count of all the words that it is part of."""
-    counts, parent, analyses = count_words(paragraphs), forest["parent"], []
+    counts, parent, analyses = count_words(paragraphs, pattern), forest["parent"], []
     for form in parent:
         *between, root = forests.ancestors(form, parent)
         operators = [f"<{parent[word][0]}>" for word in reversed([form, *between])]
@@ -240,7 +300,7 @@ def fit_lex(paragraphs: Iterable[str], size: int, forest: Mapping[str, Any]) -> 
     return pieces, {word: [index[p] for p in parts] for word, parts in split.items() if index.keys() >= set(parts)}
 
 
-def fit_gpt2(paragraphs: Iterable[str], size: int) -> list[bytes]:
+def fit_gpt2(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
     """GPT-2's first ranks. A merge comes after its parts, so any prefix of them is a BPE too."""
     cli.require(size < GPT2_VOCAB, f"GPT-2 has {GPT2_VOCAB:,} tokens; lower --vocab")
     advice = "use bpe-trained, which needs no download"
@@ -249,18 +309,66 @@ def fit_gpt2(paragraphs: Iterable[str], size: int) -> list[bytes]:
     return sorted(ranks, key=ranks.__getitem__)[:size]
 
 
-def fit_bpe(paragraphs: Iterable[str], size: int) -> list[bytes]:
+def fit_bpe(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
     import rustbpe
 
     trainer = rustbpe.Tokenizer()
-    trainer.train_from_iterator((SURROGATES.sub("", p) for p in paragraphs), size, pattern=PIECE_OR_INDENT)
+    trainer.train_from_iterator((SURROGATES.sub("", p) for p in paragraphs), size, pattern=pattern)
     ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
     return list(dict.fromkeys(bytes(piece) for piece, _ in ranked))  # two merges can spell the same bytes
 
 
+def fit_morph(
+    kind: str, paragraphs: Iterable[str], size: int, pattern: str, forest: forests.Forest, seed: int
+) -> Tokenizer:
+    most_slots = min(MOST_OPERATORS, (size - len(BYTES)) // 4)
+    morph = Morph.fit(paragraphs, forest, most_slots, KEEP_WHOLE, seed if kind == "morph-shuf" else None)
+    pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so the merges pass it over
+    pieces = fit_bpe(map(morph.split, paragraphs), size - len(morph.operators), pattern)
+    operators = [character.encode() for character in morph.operators]
+    return MorphTokenizer(kind, rf"[{RESERVED}]|{pattern}", pieces + operators, morph)
+
+
+def fit_unigram(paragraphs: Iterable[str], size: int, pattern: str) -> Tokenizer:
+    """Kudo's unigram model, over the same bytes and the same pieces of text as the trained BPE."""
+    from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+    from tokenizers import Tokenizer as Backend
+
+    backend, as_bytes = Backend(models.Unigram()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.UnigramTrainer(
+        vocab_size=size, initial_alphabet=as_bytes.alphabet(), max_piece_length=32, show_progress=False
+    )
+    backend.train_from_iterator((SURROGATES.sub("", p) for p in paragraphs), trainer)
+    return Outside.wrap("unigram", "the unigram tokenizer", Document(backend.to_str()))
+
+
+def fit_morfessor(paragraphs: Iterable[str], size: int, pattern: str) -> Tokenizer:
+    """Morfessor Baseline on the training words, each counted by the logarithm of its count."""
+    try:
+        import morfessor
+    except ImportError as error:
+        raise cli.InputError("the morfessor tokenizer needs Morfessor; run pip install '.[morfessor]'") from error
+    words = count_words(map(lower, paragraphs), WORD)
+    cli.require(words, "the training text has no words for Morfessor")
+    random.seed(0)
+    model = morfessor.BaselineModel()
+    model.load_data([(n, word[:64]) for word, n in words.items()], count_modifier=lambda n: round(math.log2(n + 1)))
+    model.train_batch()
+    counts = Counter(dict(model.get_constructions()))
+    total = counts.total()
+    segments = {segment: round(math.log(total / count), 4) for segment, count in sorted(counts.items())}
+    cut = Segmenting(pattern, BYTES, segments).cut
+    return Segmenting(pattern, fit_bpe(chain.from_iterable(map(cut, paragraphs)), size, pattern), segments)
+
+
+MOST_OPERATORS, KEEP_WHOLE = 300, 0
 PLAIN = {"word": (PIECE, fit_words), "bpe": (r50k_pat_str, fit_gpt2), "bpe-trained": (PIECE_OR_INDENT, fit_bpe)}
-LEX = {"lex-v6": "v6", "lex-v3": "v3"}  # kind -> its forest
-KINDS = [*PLAIN, *LEX]
+CONTROLS = {"unigram": fit_unigram, "morfessor": fit_morfessor}
+LEX = {"lex-v6": "v6", "lex-v3": "v3"}
+FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6"}  # the kinds that need a dictionary
+KINDS = [*PLAIN, *FOREST_OF, *CONTROLS]
 
 
 def check_size(vocab_size: int) -> None:
@@ -272,17 +380,27 @@ def check(kind: str, vocab_size: int) -> None:
     check_size(vocab_size)
 
 
-def fit(kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str | forests.Forest = "") -> Tokenizer:
+def fit(
+    kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str | Path | forests.Forest = "", seed: int = 0
+) -> Tokenizer:
     """A tokenizer of at most `vocab_size` tokens, for which decode(encode(text)) == text whatever the text.
 
-    `dictionary` is a forest or its file, for the kinds that need one.
+    `dictionary` is a forest or its file, for the kinds that need one. `seed` is that of morph-shuf's shuffle.
     """
     check(kind, vocab_size)
+    if isinstance(paragraphs, Iterator):  # they are read more than once
+        paragraphs = list(paragraphs)
+    size, pattern = vocab_size - 1, PLAIN[kind][0] if kind in PLAIN else PIECE if kind in LEX else PIECE_OR_INDENT
+    if any("\u200c" in paragraph or "\u200d" in paragraph for paragraph in paragraphs):
+        pattern = pattern.replace(LETTERS, JOINED_LETTERS)
+    if kind in PLAIN:
+        return Tokenizer(kind, pattern, PLAIN[kind][1](paragraphs, size, pattern))
+    if kind in CONTROLS:
+        return CONTROLS[kind](paragraphs, size, pattern)
+    forest = dictionary if isinstance(dictionary, dict) else build_dictionary.find(FOREST_OF[kind], str(dictionary))
     if kind in LEX:
-        forest = dictionary if isinstance(dictionary, dict) else build_dictionary.find(LEX[kind], dictionary)
-        return Tokenizer(kind, PIECE, *fit_lex(paragraphs, vocab_size - 1, forest))
-    pattern, fit_pieces = PLAIN[kind]
-    return Tokenizer(kind, pattern, fit_pieces(paragraphs, vocab_size - 1))
+        return Tokenizer(kind, pattern, *fit_lex(paragraphs, size, pattern, forest))
+    return fit_morph(kind, paragraphs, size, pattern, forest, seed)
 
 
 def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer) -> None:
@@ -294,8 +412,8 @@ def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer) -> None:
 
 
 def cached(cache: Path, splits: corpus.Splits, kind: str, key: object, make: Callable[[], Tokenizer]) -> Path:
-    """The folder of a corpus's shards, named by the text, by this file's code, and by a `key` for all the rest."""
-    code = Path(__file__).read_text(encoding="utf-8")
+    """The folder of a corpus's shards, named by the text, by the tokenizers' code, and by a `key` for the rest."""
+    code = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("tokenize_words.py", "morph.py")]
     folder = cache / f"{kind}-{cli.digest([key, code, corpus.hashes(splits)])[:16]}"
     if not folder.exists():
         with filelock.FileLock(cache / f".{folder.name}.lock"):  # of two runs that start together, one waits
@@ -314,8 +432,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.out, "name a folder for the shards with --out=DIR")
     folder = Path(cfg.out)
     cli.require_empty(folder)
-    splits = corpus.load(cfg.data, cfg.paras)
-    write(folder, splits, fit(cfg.tokenizer, splits["train"], cfg.vocab, cfg.dictionary))
+    splits, forest = corpus.load(cfg.data, cfg.paras, cfg.language), {}
+    if cfg.tokenizer in FOREST_OF:
+        with tempfile.TemporaryDirectory() as scratch:
+            choice = cfg.dictionary, cfg.language, cfg.source, Path(scratch)
+            forest = build_dictionary.choose(FOREST_OF[cfg.tokenizer], splits["train"], *choice)
+        cli.hint(forests.report_coverage(forest, splits["train"], "the dictionary"))
+    write(folder, splits, fit(cfg.tokenizer, splits["train"], cfg.vocab, forest))
     for split, text in splits.items():
         print(f"{split}: {text.paragraphs:,} paragraphs, {len(shards.Stream(folder, split)):,} {cfg.tokenizer} tokens")
 

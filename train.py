@@ -25,6 +25,7 @@ import checkpoint
 import cli
 import corpus
 import evaluate
+import forests
 import hardware
 import step
 import tokenize_words
@@ -97,6 +98,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             f"\n--- {data.splits['train'].paragraphs:,} paragraphs ---\n  {data.tokenizer.kind} tokens {n_tokens:,}"
         )
         run.log(describe_table(model, cfg))
+        if data.forest:
+            run.log(f"  dictionary: {describe_dictionary(cfg, data)}")
         run.log(f"  config {json.dumps(vars(cfg))}\n  hardware {json.dumps(machine.describe())}")
         if cfg.resume:
             run.log(f"  resumed at step {run.progress.step}")
@@ -173,9 +176,22 @@ def loop(
 
 def load_data(cfg: Config, splits: corpus.Splits | None = None) -> arms.Data:
     splits = splits or corpus.load(cfg.data, cfg.paras, cfg.language)
-    needed = arms.find(cfg.arm).forest
-    forest = build_dictionary.find(needed, cfg.dictionary) if needed else {}
-    return arms.tokenize(cfg, splits, forest)
+    forest = {}
+    if needed := arms.find(cfg.arm).forest:
+        choice = cfg.dictionary, cfg.language, cfg.source, Path(cfg.cache)
+        forest = build_dictionary.choose(needed, splits["train"], *choice)
+    data = arms.tokenize(cfg, splits, forest)
+    if cfg.resume:  # a run goes on with the tokenizer that it began with, even if today's would differ
+        saved = checkpoint.load(Path(cfg.out))[0]
+        same_text = saved["corpus"] == corpus.hashes(splits)
+        if same_text and saved["tokenizer"] != data.tokenizer.to_json() and saved["tokenizer"]["kind"] != "own":
+            return arms.tokenize(cfg, splits, forest, saved["tokenizer"])
+    return data
+
+
+def describe_dictionary(cfg: Config, data: arms.Data) -> str:
+    name = cfg.dictionary or data.forest.get("source") or "our English dictionary"
+    return forests.report_coverage(data.forest, data.splits["train"], name)
 
 
 def size(module: torch.nn.Module) -> int:
@@ -214,7 +230,7 @@ def read_flags(argv: Sequence[str] | None) -> tuple[arms.Values, arms.Values]:
 def configure(argv: Sequence[str] | None) -> Config:
     """The constants, under the preset's values for the arm, under the run to resume, under the user's choices."""
     constants, chosen = read_flags(argv)
-    wanted = constants | {"compile": None} | chosen
+    wanted: arms.Values = constants | {"compile": None} | chosen
     if "preset" not in chosen and wanted["data"] == "demo":
         wanted["preset"] = "tiny"
     values = wanted | arms.values(wanted["preset"], wanted["arm"])

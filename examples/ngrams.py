@@ -20,7 +20,8 @@ class Ngrams(ComputedEmbedding):
         super().__init__()
         self.own = torch.nn.Parameter(0.02 * torch.randn(len(tokens), dim))  # the baseline's start
         self.shared = torch.nn.Parameter(torch.zeros(buckets, dim))
-        grams, starts, weights = [], [], []
+        grams: list[int] = []
+        starts, weights = [], []
         for token in tokens:
             marked = f"<{token.strip().lower()}>"
             found = [marked[i : i + n] for n in range(2, longest + 1) for i in range(len(marked) - n + 1)]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from arms import Data
 from cli import Config
@@ -16,7 +17,7 @@ class PlainGPT(nn.Module):
 
     def __init__(self, cfg: Config, vocab_size: int) -> None:
         super().__init__()
-        d, self.n_head = cfg.n_embd, cfg.n_head
+        d, self.n_head, self.config = cfg.n_embd, cfg.n_head, cfg
         self.token, self.position = nn.Embedding(vocab_size, d), nn.Embedding(cfg.block_size, d)
         layers = range(cfg.n_layer)
         self.qkv = nn.ModuleList(nn.Sequential(nn.LayerNorm(d), nn.Linear(d, 3 * d)) for _ in layers)
@@ -28,19 +29,34 @@ class PlainGPT(nn.Module):
         for parameter in self.parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+        for name, parameter in self.named_parameters():
+            if name.startswith("out.") or name.endswith(".3.weight"):  # the layers that add to the residual stream
+                parameter.data /= (2 * cfg.n_layer) ** 0.5
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
-        x = self.token(ids) + self.position.weight
+    def table(self) -> Tensor:
+        return self.token.weight
+
+    def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
+        x = F.embedding(ids, table) + self.position.weight
         for qkv, out, mlp in zip(self.qkv, self.out, self.mlp, strict=True):
             q, k, v = (part.unflatten(-1, (self.n_head, -1)).transpose(1, 2) for part in qkv(x).chunk(3, -1))
             x = x + out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
             x = x + mlp(x)
-        return F.cross_entropy(F.linear(self.norm(x), self.token.weight).flatten(0, 1), targets.flatten())
+        return self.norm(x)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        logits = F.linear(self.hidden(ids, self.table()), self.table())
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def usual_step(model: nn.Module, loss_of: Callable, cfg: Config, machine: Machine) -> Callable[[Tensor], None]:
+def usual_step(
+    model: nn.Module, loss_of: Callable, cfg: Config, machine: Machine, optimizer: Optimizer | None = None
+) -> Callable[[Tensor], None]:
     """The peers get fused AdamW too, so that the comparison does not rest on a switch that they forgot."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
 
     def step(batch: Tensor) -> None:
         with machine.autocast():

@@ -54,6 +54,9 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("best", BASELINE),
     ("best-nodict", BASELINE),
     *(("best", name) for name in ARMS if name.startswith("best-")),
+    *((name, BASELINE) for name in ("morph", "morph-best", "unigram", "morfessor")),
+    ("morph-best", "best-nodict"),
+    ("morph", "morph-shuf"),
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]

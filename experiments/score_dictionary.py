@@ -1,6 +1,7 @@
 """Score a dictionary by token against the lemmas and tags of a Universal Dependencies treebank.
 
 python experiments/score_dictionary.py --treebank=en_ewt-ud-dev.conllu
+python experiments/score_dictionary.py --treebank=fi_tdt-ud-dev.conllu --language=fi --source=voikko
 """
 
 import sys
@@ -11,43 +12,50 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import build_dictionary
 import cli
+import corpus
 import forests
 
-treebank = ""  # a CoNLL-U file with Penn tags in its XPOS column
+treebank = ""  # a CoNLL-U file. Slots are scored only where its XPOS column has Penn tags
 dictionary = ""  # by default dictionary/forest_v6.json
+language = "en"  # or build one for this language from the treebank's sentences, without their lemmas
+source = ""  # the analyser for that
 
 SLOT = {tag: slot for tags in build_dictionary.SLOTS.values() for tag, slot in tags.items()}
 
 
-def score(path: Path, parent: dict[str, list[str]]) -> dict[str, float]:
+def score(path: Path, parent: dict[str, list[str]], penn: bool = True) -> dict[str, float]:
     """Over alphabetic tokens that are not proper nouns. A link is right if it leads to the token's lemma."""
     linked = right = inflected = found = slotted = 0
-    for line in path.read_text(encoding="utf-8-sig").splitlines():
-        row = line.split("\t")
+    for line in corpus.read_lines(path):
+        row = line.rstrip("\n").split("\t")
         if len(row) != 10 or not row[0].isdigit() or not row[1].isalpha() or row[3] == "PROPN":
             continue
-        form, lemma, tag = row[1].lower(), row[2].lower(), row[4]
+        form, lemma, tag = forests.entry(row[1]), forests.entry(row[2].replace("#", "")), row[4]
         slot, root = parent.get(form, (None, None))
         linked += root is not None
         right += root == lemma
-        if tag in SLOT and form != lemma:
+        if form != lemma and (tag in SLOT or not penn):
             inflected += 1
             found += root == lemma
-            slotted += root == lemma and slot == SLOT[tag]
-    cli.require(linked and found, f"{path} has no inflected token that the dictionary links; is it English CoNLL-U?")
-    return {
-        "precision of the links": right / linked,
-        "recall of inflected tokens": found / inflected,
-        "right slot, of those recalled": slotted / found,
-        "right root and slot, of all inflected tokens": slotted / inflected,
-    }
+            slotted += root == lemma and slot == SLOT.get(tag)
+    cli.require(linked and found, f"{path} has no inflected token that the dictionary links; check --language")
+    scores = {"precision of the links": right / linked, "recall of inflected tokens": found / inflected}
+    if penn:
+        scores["right slot, of those recalled"] = slotted / found
+        scores["right root and slot, of all inflected tokens"] = slotted / inflected
+    return scores
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.treebank, "name a CoNLL-U file with --treebank")
-    forest = forests.load(cfg.dictionary or forests.BUNDLED)
-    for name, value in score(Path(cfg.treebank), forest["parent"]).items():
+    path, ours = Path(cfg.treebank), cfg.language == "en" and not cfg.source
+    if cfg.dictionary or ours:
+        forest = forests.load(cfg.dictionary or forests.BUNDLED)
+    else:
+        source = build_dictionary.check_source(cfg.language, cfg.source)
+        forest = build_dictionary.build_for(cfg.language, source, corpus.read([path]))
+    for name, value in score(path, forest["parent"], penn=ours and "language" not in forest).items():
         print(f"{value:.4f}  {name}")
 
 

@@ -19,7 +19,7 @@ sys.meta_path.insert(0, Importer())
 
 HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
-HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts")
+HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts") | {"Morph": "morph"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
 

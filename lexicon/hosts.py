@@ -27,10 +27,10 @@ def attach(model: nn.Module, tokens: Any, forest: Mapping[str, Any] | None = Non
     embedding, head = find_layers(model, len(strings))
     if len(strings) > embedding.num_embeddings:
         raise ValueError(f"{len(strings):,} tokens do not fit the model's {embedding.num_embeddings:,} rows")
-    tied = [module for module in model.modules() if module._parameters.get("weight") is embedding.weight]
+    tied: list[Any] = [module for module in model.modules() if module._parameters.get("weight") is embedding.weight]
     tied.remove(embedding)  # the head, if it is tied, and an encoder's or a decoder's own name for the embedding
     for layer in dict.fromkeys([embedding, *tied, head or embedding]):
-        rows = layer._parameters["weight"]
+        rows: Any = layer._parameters["weight"]
         if layer not in tied:
             padded = (strings + [""] * len(rows))[: len(rows)]
             with torch.random.fork_rng(devices=[]):  # the host's own random numbers stay as they would have been
@@ -38,7 +38,7 @@ def attach(model: nn.Module, tokens: Any, forest: Mapping[str, Any] | None = Non
             nn.init.zeros_(shared.E)
             layer.shared = shared.to(rows.device, rows.dtype)
         vars(layer).update(owner=embedding if layer in tied else layer, latest=Latest(), this_pass=None)
-        layer.__class__ = attached_class(type(layer))
+        layer.__class__ = attached_class(layer.__class__)
     before, after = model.register_forward_pre_hook(begin_pass), model.register_forward_hook(end_pass, always_call=True)
     vars(embedding)["hooks"] = before, after
     return model
@@ -138,9 +138,9 @@ class Attached(nn.Module):
         owner = self.owner
         if torch.is_grad_enabled() and owner.this_pass:
             return owner.this_pass[0]
-        table = owner.table() if torch.is_grad_enabled() else owner.latest.get(owner)
+        table: Any = owner.table() if torch.is_grad_enabled() else owner.latest.get(owner)
         if not torch.compiler.is_compiling():
-            table._is_param = table.is_attached = True  # type: ignore[attr-defined]  # tie_weights wants a Parameter
+            table._is_param = table.is_attached = True  # tie_weights wants a Parameter
         if torch.is_grad_enabled() and owner.this_pass is not None:
             owner.this_pass.append(table)
         return table
@@ -181,7 +181,7 @@ class Attached(nn.Module):
 
 
 @cache
-def attached_class(host_class: type) -> Any:
+def attached_class(host_class: Any) -> Any:
     return type(host_class.__name__, (Attached, host_class), {"host_class": host_class})
 
 

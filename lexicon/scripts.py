@@ -1,7 +1,7 @@
 """Load the flat scripts as modules of this package, each only once.
 
 The scripts import each other by bare names, such as `model`. Where those names lead to our files, as in a clone,
-`lexicon.model` is that very module. Elsewhere they may lead to the user's files, so the scripts' imports are redirected.
+`lexicon.model` is that very module. Elsewhere they may lead to a user's files, so the imports are redirected.
 """
 
 import builtins
@@ -17,7 +17,7 @@ from typing import Any
 PACKAGE = Path(__file__).resolve().parent
 SCRIPTS = PACKAGE if (PACKAGE / "model.py").exists() else PACKAGE.parent  # the wheel puts them inside the package
 NAMES = {"train", "compare", "evaluate", "probe", "sample", "export", "tokenize_words", "build_dictionary"}
-NAMES |= {"arms", "step", "checkpoint", "forests", "stats", "corpus", "shards", "hardware", "cli", "model"}
+NAMES |= {"arms", "step", "checkpoint", "forests", "stats", "corpus", "shards", "hardware", "cli", "model", "morph"}
 
 
 @cache

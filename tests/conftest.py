@@ -47,7 +47,8 @@ def stand_in(tokens, forest):
 
 
 def build(arm, tokens, forest, *flags):
-    return arms.build_model(train.configure([*SMALL, f"--arm={arm}", *flags]), stand_in(tokens, forest))
+    needed = forest if arms.find(arm).forest else {}
+    return arms.build_model(train.configure([*SMALL, f"--arm={arm}", *flags]), stand_in(tokens, needed))
 
 
 def result_in(folder):

@@ -1,11 +1,17 @@
 """What the benchmarks compare and how they reckon. No test here depends on a speed."""
 
+import random
+from pathlib import Path
+
 import bench
 import bench_data
+import llama
 import peers
+import ppmd
 import pytest
+import race
 import torch
-from conftest import CPU, build, stand_in
+from conftest import CPU, build, stand_in, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
 import step
@@ -57,3 +63,28 @@ def test_the_data_benchmark_measures_each_script_at_both_sizes(data, gpt2, tmp_p
     assert [(row[0], row[-6]) for row in rows] == [
         (s, n) for s in ("tokenize_words.py", "train.py") for n in ("80", "800")
     ]
+
+
+def test_ppmd_pays_next_to_nothing_for_text_that_it_has_read_and_full_price_for_noise(prose, capsys):
+    rng = random.Random(0)
+    noise = ["".join(rng.choices("0123456789abcdef", k=999)) for _ in range(20)]
+    for name, lines in {"train": prose, "valid": prose[:100], "test": noise}.items():
+        write_lines(Path(f"text/{name}.txt"), lines)
+    ppmd.main(["--data=text", "--orders=2,16", "--megabytes=16"])
+    *_, valid, test = capsys.readouterr().out.splitlines()
+    assert float(valid.split()[-1]) < 0.6 and "order 16" in test and 4 < float(test.split()[-1]) < 5
+
+
+def test_the_race_trains_both_and_reads_nothing_beyond_its_points(data, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    race.main([f"--data={data}", "--paras=100", "--tflops=0.008", "--budgets=0.02", "--device=cpu"])
+    *_, peer, ours, last = capsys.readouterr().out.splitlines()
+    assert peer.split()[:2] == ["peer", "0.008"] and ours.split()[:2] == ["ours", "0.02"] and "other --budgets" in last
+
+
+def test_the_llama_is_compared_at_each_arms_best_rate(data, capsys):
+    llama.main([f"--data={data}", "--vocab=400", "--tflops=0.006", "--rates=1e-9,0.01", "--seeds=1"])
+    *lines, gap = capsys.readouterr().out.splitlines()
+    plain, attached = (line.split() for line in lines if "seed 0" in line)
+    assert plain[4] == attached[4] == "0.01"
+    assert float(gap.split()[-1]) == pytest.approx(float(attached[-1]) - float(plain[-1]), abs=2e-4)

@@ -172,7 +172,7 @@ def test_a_faulty_file_gets_a_message_that_names_it_before_anything_trains(code,
 
 
 def test_a_run_that_fails_stops_the_comparison_with_its_cause(flags):
-    with pytest.raises(cli.InputError, match="stopped in .*: the loss turned NaN"):
+    with pytest.raises(cli.InputError, match=r"stopped in .*: the loss turned NaN"):
         compare.main([*flags, "--arms=free:lr=1e12,bpe-trained", "--seeds=1", "--jobs=1"])
 
 
@@ -198,7 +198,8 @@ import torch, lexicon
 class LowRank(lexicon.ComputedEmbedding):
     def __init__(self, size, dim):
         super().__init__()
-        self.a, self.weight = torch.nn.Parameter(torch.randn(size, 4) / 10), torch.nn.Parameter(torch.randn(4, dim) / 10)
+        self.a = torch.nn.Parameter(torch.randn(size, 4) / 10)
+        self.weight = torch.nn.Parameter(torch.randn(4, dim) / 10)
     def table(self):
         return self.a @ self.weight
     def vector_parameters(self):

@@ -24,7 +24,7 @@ def test_muon_is_torchs_but_for_its_precision(shape):
     torch.manual_seed(0)
     start, gradients = torch.randn(shape), torch.randn(4, *shape)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
-    optimizers = step.Muon([ours], 0.02, 0.1, torch.float32), torch.optim.Muon([theirs], 0.02, 0.1)
+    optimizers = step.Muon([ours], 0.02, 0.1, torch.float32), torch.optim.Muon([theirs], 0.02, 0.1, 0.85)
     for gradient in gradients:
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
         for optimizer in optimizers:

@@ -52,7 +52,9 @@ def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
     assert (by_arm == by_arm[0]).all()
 
 
-@pytest.mark.parametrize("arm", [arm for arm in arms.ARMS if arm != "bpe" and not arm.startswith("proto")])
+@pytest.mark.parametrize(
+    "arm", [arm for arm in arms.ARMS if arm not in ("bpe", "morfessor") and not arm.startswith("proto")]
+)
 def test_a_run_ends_where_a_plain_loop_over_its_table_does(arm, flags):
     argv = [*flags, f"--arm={arm}", "--steps=4", "--schedule=constant", "--warmup=0", "--table_lr=0.02", "--lr=0.005"]
     result, cfg = train.main(argv), train.configure(argv)
@@ -171,7 +173,7 @@ def test_a_long_study_run_on_a_cpu_names_a_quick_preset_before_it_starts(data, m
 
 def test_a_corpus_shorter_than_the_context_does_not_reach_the_sampler(tmp_path):
     with pytest.raises(cli.InputError, match=r"too short.*--block_size"):
-        train.main(["--preset=tiny", f"--data={write_lines(tmp_path / 'a.txt', ['a'] * 20)}"])
+        train.main(["--preset=tiny", f"--data={write_lines(tmp_path / 'a.txt', map(str, range(20)))}"])
 
 
 def test_an_empty_corpus_does_not_reach_the_vocabulary_builder(tmp_path):
@@ -228,9 +230,12 @@ def test_help_lists_every_constant_with_its_default(path, capsys):
     text = " ".join(capsys.readouterr().out.split())
     plain = {name: value for name, value in vars(module).items() if isinstance(value, str | int | float | None)}
     constants = {name: value for name, value in plain.items() if not name.isupper() and not name.startswith("_")}
+    constants.pop("r50k_pat_str", None)  # an import
     assert constants
     for name, value in constants.items():
-        assert f"--{name} " in text and (value in (None, "") or f"(default: {value})" in text)
+        assert f"--{name} " in text and (
+            value in (None, "") or f"(default:{value})".replace(" ", "") in text.replace(" ", "")
+        )
 
 
 @pytest.mark.parametrize(

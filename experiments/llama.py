@@ -1,0 +1,88 @@
+"""Does the shared table help in someone else's stack? A small untied Llama under Trainer, with and without attach.
+
+    python experiments/llama.py --data=PATH
+
+Both get the same FLOPs, and the same rates to choose from on the validation split. Each is saved as a stock folder, and
+scored from there as evaluate.py would.
+"""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+
+import arms
+import cli
+import evaluate
+import export
+import hardware
+import lexicon
+import stats
+import step
+import train
+from model import FactoredEmbedding, GPTConfig
+
+data = "wikitext"  # wikitext, demo, a file or a folder
+paras = 2000  # use the first N training paragraphs
+vocab = 4000  # of the trained BPE
+tflops = 2.0  # of each run
+rates = "0.003,0.01,0.02"  # to try, with commas between
+seeds = 3  # runs of each, at its best rate
+
+TRUNK, BATCH, TUNING_SEED = GPTConfig(n_layer=2, n_head=2, n_embd=64, block_size=128, trunk="modern"), 8, 100
+
+
+def run(attached: bool, lr: float, seed: int, budget: float, text: arms.Data, split: str) -> float:
+    import transformers
+
+    tokens, length = text.tokenizer.tokens, TRUNK.block_size
+    sizes = dict(hidden_size=TRUNK.n_embd, intermediate_size=TRUNK.n_hidden, num_hidden_layers=TRUNK.n_layer)
+    sizes |= dict(num_attention_heads=TRUNK.n_head, vocab_size=len(tokens), max_position_embeddings=length)
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model("llama", **sizes, tie_word_embeddings=False)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if attached:
+        lexicon.attach(model, tokens, text.forest)
+    flops = step.flops_per_token(TRUNK, len(tokens)) * BATCH * length
+    flops += sum(table.flops() for table in model.modules() if isinstance(table, FactoredEmbedding))
+    n_steps = int(budget * 1e12 / flops)
+    windows = torch.from_numpy(text.streams["train"][:]).unfold(0, length, length)
+    optimizer = torch.optim.AdamW(lexicon.parameter_groups(model, lr), weight_decay=0.1)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        options = dict(per_device_train_batch_size=BATCH, max_steps=n_steps, warmup_steps=n_steps // 20, seed=seed)
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", **options)  # type: ignore
+        rows = [{"input_ids": window, "labels": window} for window in windows]
+        transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None)).train()
+        lexicon.fold(model).save_pretrained(folder)
+        for name, content in export.tokenizer_files(text.tokenizer, length).items():
+            Path(folder, name).write_bytes(content)
+        stock, machine = evaluate.Foreign(folder), hardware.Machine(torch.device("cpu"))
+    return evaluate.total_bits(stock, text.streams[split], text.tokenizer.separator, machine) / text.splits[split].chars
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = cli.configure(globals(), argv)
+    text = train.load_data(
+        train.configure(["--arm=best", *(f"--{k}={vars(cfg)[k]}" for k in ("data", "paras", "vocab"))])
+    )
+    print(f"{cfg.data}, {cfg.tflops:g} TFLOPs, {TRUNK}\n\n--- {text.splits['train'].paragraphs:,} paragraphs ---")
+    scores = {}
+    for name, attached in ("plain", False), ("attach", True):
+        trials = {}
+        for lr in map(float, cfg.rates.split(",")):
+            trials[lr] = run(attached, lr, TUNING_SEED, cfg.tflops, text, "valid")
+            print(f"  seed {TUNING_SEED} {name:<7} lr {lr:<6g} valid bits/char {trials[lr]:.4f}", flush=True)
+        lr = min(trials, key=trials.__getitem__)
+        scores[name] = [run(attached, lr, seed, cfg.tflops, text, "test") for seed in range(cfg.seeds)]
+        for seed, score in enumerate(scores[name]):
+            print(f"  seed {seed} {name:<7} lr {lr:<6g} bits/char {score:.4f}", flush=True)
+    print(f"attach - plain: {stats.estimate(a - b for a, b in zip(scores['attach'], scores['plain'], strict=True))}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,332 @@
+"""Text <-> lemmas and operators: `talossa` is `talo` and one private-use character that stands for its slot.
+
+This file needs only the package `regex`. To use it on its own:
+
+    from morph import Morph
+    forest = {"parent": {"walked": ["verb.past", "walk"], "jumped": ["verb.past", "jump"]}}
+    morph = Morph.fit(["we walked, jumped and talk"], forest)
+    assert morph.split("Talked!") == "Talk\\ue001!"  # a form that it has never seen
+    assert morph.join("Talk\\ue001!") == "Talked!"
+
+A word is split only if `join` spells it back, so join(split(text)) == text for every text. All that the two know comes
+from the paragraphs that `fit` was given.
+"""
+
+import json
+import math
+import unicodedata
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import regex
+
+FORMAT = 1
+ESCAPE, FIRST_OPERATOR, MAX_SLOTS = "\ue000", 0xE001, 1023
+RESERVED = r"\ue000-\ue3ff"  # the escape and the operators. Where a text has one itself, the escape is put before it
+WORD = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]*"  # with its marks and its zero-width joiners
+WORDS = regex.compile(WORD)
+TO_SPLIT = regex.compile(rf"({WORD}|[{RESERVED}])")
+TO_JOIN = regex.compile(rf"({WORD}[\ue001-\ue3ff]?|\ue000[{RESERVED}]|[{RESERVED}])")
+LONGEST_WORD = 64
+ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
+
+Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
+
+
+class Change(NamedTuple):
+    """How a lemma becomes a form: `katu` becomes `kadulla` by ("", "", "tu", "dulla")."""
+
+    start_cut: str
+    start_add: str
+    end_cut: str
+    end_add: str
+
+
+def change_of(lemma: str, form: str) -> Change:
+    """The change that keeps the longest run of the lemma's letters. One letter counts only if it is the first."""
+    kept = shared_start(lemma, form)
+    for size in range(min(len(lemma), len(form)), max(kept, 1), -1):
+        for i in range(len(lemma) - size + 1):
+            if (j := form.find(lemma[i : i + size])) >= 0:
+                return Change(lemma[:i], form[:j], lemma[i + size :], form[j + size :])
+    return Change("", "", lemma[kept:], form[kept:])
+
+
+def shared_start(a: str, b: str) -> int:
+    size, limit = 0, min(len(a), len(b))
+    while size < limit and a[size] == b[size]:
+        size += 1
+    return size
+
+
+def lower(word: str) -> str:
+    """In lower case, a letter for a letter. Python's own makes two of `İ`."""
+    lowered = word.lower()
+    return lowered if len(lowered) == len(word) else "".join(letter.lower()[0] for letter in word)
+
+
+def recase(word: str, like: str) -> str:
+    """A word in the case of another. The letters that they share at the start are copied, whatever the script."""
+    if like.islower():
+        return word
+    size = shared_start(word, lower(like))
+    rest = word[size:]
+    if like.isupper() and len(like) > 1:
+        rest = rest.upper()
+    elif size == 0 and like[0].isupper():
+        rest = rest.capitalize()
+    return like[:size] + rest
+
+
+def learn_rules(examples: Iterable[tuple[str, str, str]], reach: int) -> Rules:
+    """From (lemma, cut, add), the commonest change for each ending. A rule that a shorter ending implies is dropped."""
+    votes: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for lemma, cut, add in examples:
+        for size in range(len(cut), min(len(lemma), reach) + 1):
+            votes[lemma[len(lemma) - size :]][cut, add] += 1
+    rules: Rules = {}
+    for ending in sorted(votes, key=len):
+        implied = find_rule(rules, ending, reach)
+        winner, count = votes[ending].most_common(1)[0]
+        if not implied or count > votes[ending][implied[0], implied[1]]:
+            rules[ending] = list(winner)
+    return rules
+
+
+def find_rule(rules: Rules, lemma: str, reach: int) -> list[str] | None:
+    """The rule for the lemma's longest known ending."""
+    for start in range(max(len(lemma) - reach, 0), len(lemma) + 1):
+        if rule := rules.get(lemma[start:]):
+            return rule
+    return None
+
+
+class Memo(dict[str, str]):
+    """A function of a word, with its answers so far."""
+
+    def __init__(self, function: Callable[[str], str], known: Mapping[str, str]) -> None:
+        super().__init__(known)
+        self.function = function
+
+    def __missing__(self, word: str) -> str:
+        answer = self.function(word)
+        if len(self) < 2_000_000 and len(word) <= LONGEST_WORD:  # so that memory stays flat
+            self[word] = answer
+        return answer
+
+
+@dataclass(eq=False, repr=False)
+class Morph:
+    """Lemmas and forms are in lower case here, and slots go by their number."""
+
+    slots: list[str]
+    end_rules: list[Rules]  # of each slot
+    start_rules: list[Rules]  # the same, for lemmas that are written backwards
+    irregular: list[dict[str, str]]  # of each slot: lemma -> form, where the rules would spell another
+    readings: dict[str, str]  # each form of the training text -> what `split` writes for it
+    lemmas: dict[str, int]  # each lemma of the training text -> how often its forms occur
+    changes: list[list[Any]]  # [a change's four parts, its slot, the number of its lemmas]
+    shuffle_seed: int | None = None  # the null: each lemma has a permutation of the operators of its own
+
+    def __post_init__(self) -> None:
+        self.operators = [chr(FIRST_OPERATOR + i) for i in range(len(self.slots))]
+        self.strides = [n for n in range(1, len(self.slots) + 1) if math.gcd(n, len(self.slots)) == 1]
+        self.split_words = Memo(self.split_word, self.readings)
+        self.joined_words = Memo(self.join_word, {written: form for form, written in self.readings.items()})
+
+        # To run the changes backwards: what was added at the start -> cut there -> added at the end -> cut there.
+        self.backwards: dict[str, Any] = {}
+        for start_cut, start_add, end_cut, end_add, slot, count in self.changes:
+            ends = self.backwards.setdefault(start_add, {}).setdefault(start_cut, {})
+            ends.setdefault(end_add, {}).setdefault(end_cut, []).append((slot, count))
+        self.longest_start = max(map(len, self.backwards), default=0)
+        self.cuts_after: dict[str, list[str]] = defaultdict(list)  # a stem -> the endings that make it a lemma
+        cuts = {change[2] for change in self.changes}
+        for lemma in self.lemmas:
+            for size in range(max(len(lemma) - ENDING, 2), len(lemma) + 1):
+                if lemma[size:] in cuts:
+                    self.cuts_after[lemma[:size]].append(lemma[size:])
+
+    # ---- Splitting and joining ----
+
+    def split(self, text: str) -> str:
+        parts = TO_SPLIT.split(text)
+        parts[1::2] = map(self.split_words.__getitem__, parts[1::2])
+        return "".join(parts)
+
+    def join(self, text: str) -> str:
+        """An operator that spells no word, as in a sample, is written out: `talo<verb.past>`."""
+        parts = TO_JOIN.split(text)
+        parts[1::2] = map(self.joined_words.__getitem__, parts[1::2])
+        return "".join(parts)
+
+    def split_word(self, word: str) -> str:
+        if is_reserved(word):
+            return ESCAPE + word
+        form = lower(word)
+        written = self.readings.get(form) or self.guess(form)
+        if written == form:
+            return word
+        written = recase(written[:-1], like=word) + written[-1]
+        return written if TO_JOIN.fullmatch(written) and self.joined_words[written] == word else word
+
+    def join_word(self, written: str) -> str:
+        lemma, last = written[:-1], written[-1]
+        if lemma == ESCAPE:
+            return last
+        if not 0 <= ord(last) - FIRST_OPERATOR < len(self.slots):
+            return written
+        lowered = lower(lemma)
+        slot = self.slot_of(lowered, last)
+        form = self.spell(lowered, slot) if lemma else None
+        return recase(form, like=lemma) if form else f"{lemma}<{self.slots[slot]}>"
+
+    def spell(self, lemma: str, slot: int) -> str | None:
+        if lemma in self.irregular[slot]:
+            return self.irregular[slot][lemma]
+        end = find_rule(self.end_rules[slot], lemma, ENDING)
+        start = find_rule(self.start_rules[slot], lemma[::-1], START)
+        if not end or not start:
+            return None
+        return start[1][::-1] + lemma[len(start[0]) : len(lemma) - len(end[0])] + end[1]
+
+    def guess(self, form: str) -> str:
+        """Read a new form as the likeliest known lemma and slot that spell it, or else leave it as it is."""
+        if form in self.lemmas or len(form) > LONGEST_WORD:
+            return form
+        for _, lemma, slot in sorted(self.candidates(form), reverse=True):
+            if self.spell(lemma, slot) == form:
+                return lemma + self.operator_of(lemma, slot)
+        return form
+
+    def candidates(self, form: str) -> Iterator[tuple[int, str, int]]:
+        """(weight, lemma, slot) for each change that leads back from the form to a known lemma."""
+        for start in range(min(self.longest_start, len(form)) + 1):
+            for start_cut, ends in self.backwards.get(form[:start], {}).items():
+                word = start_cut + form[start:]
+                for size in range(2, len(word) + 1):
+                    if cuts := ends.get(word[size:]):
+                        stem = word[:size]
+                        for cut in self.cuts_after.get(stem, ()):
+                            for slot, count in cuts.get(cut, ()):
+                                yield count * self.lemmas[stem + cut], stem + cut, slot
+
+    def permutation(self, lemma: str) -> tuple[int, int]:
+        """(stride, shift): the lemma writes slot i as operator (stride * i + shift), modulo the number of slots."""
+        if self.shuffle_seed is None:
+            return 1, 0
+        number = zlib.crc32(f"{lemma} {self.shuffle_seed}".encode())
+        return self.strides[number // len(self.slots) % len(self.strides)], number
+
+    def operator_of(self, lemma: str, slot: int) -> str:
+        stride, shift = self.permutation(lemma)
+        return self.operators[(stride * slot + shift) % len(self.slots)]
+
+    def slot_of(self, lemma: str, operator: str) -> int:
+        stride, shift = self.permutation(lemma)
+        return (ord(operator) - FIRST_OPERATOR - shift) * pow(stride, -1, len(self.slots)) % len(self.slots)
+
+    # ---- Learning ----
+
+    @classmethod
+    def fit(
+        cls,
+        paragraphs: Iterable[str],
+        forest: Mapping[str, Any],
+        max_slots: int = 300,
+        keep: int = 0,
+        shuffle_seed: int | None = None,
+    ) -> "Morph":
+        """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole."""
+        if isinstance(paragraphs, str) or (forest and "parent" not in forest):
+            raise ValueError('fit takes a list of paragraphs, and a forest {"parent": {"mice": ["plural", "mouse"]}}')
+        counts, links = read_words(paragraphs, forest.get("parent", {}))
+        slot_counts: Counter[str] = Counter()
+        for form, (name, _) in links.items():
+            slot_counts[name] += counts[form]
+        slots = [name for name, _ in slot_counts.most_common(min(max_slots, MAX_SLOTS))]
+
+        # A lemma and a slot can spell only one form: the commonest.
+        paradigms: dict[str, dict[str, str]] = {name: {} for name in slots}
+        lemmas: Counter[str] = Counter()
+        for form, count in counts.most_common():
+            name, lemma = links.get(form, ("", form))
+            lemmas[lemma] += count
+            if name in paradigms:
+                paradigms[name].setdefault(lemma, form)
+
+        end_rules, start_rules, changes = [], [], []
+        for slot, forms in enumerate(paradigms.values()):
+            found = {lemma: change_of(lemma, form) for lemma, form in forms.items()}
+            end_rules.append(learn_rules([(lemma, c.end_cut, c.end_add) for lemma, c in found.items()], ENDING))
+            starts = [(lemma[::-1], c.start_cut[::-1], c.start_add[::-1]) for lemma, c in found.items()]
+            start_rules.append(learn_rules(starts, START))
+            for change, count in Counter(found.values()).items():
+                if count > 1 or len(found) < 10:  # among many, a change of one lemma alone is an irregularity
+                    changes.append([*change, slot, count])
+
+        morph = cls(slots, end_rules, start_rules, [{} for _ in slots], {}, dict(lemmas), changes, shuffle_seed)
+        whole = {form for form, _ in counts.most_common(keep)}
+        morph.readings = {form: form for form in counts}
+        for slot, forms in enumerate(paradigms.values()):
+            for lemma, form in forms.items():
+                if morph.spell(lemma, slot) != form:
+                    morph.irregular[slot][lemma] = form
+                if form not in whole:
+                    morph.readings[form] = lemma + morph.operator_of(lemma, slot)
+        return cls.from_json(morph.to_json())
+
+    # ---- Storing ----
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT} | {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Morph":
+        if stored["format"] != FORMAT:
+            raise ValueError(f"it has format {stored['format']}, from a newer release")
+        return cls(*[stored[field.name] for field in fields(cls)])
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(json.dumps(self.to_json(), ensure_ascii=False), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Morph":
+        try:
+            return cls.from_json(json.loads(Path(path).read_text(encoding="utf-8-sig")))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a file of Morph.save ({error!r})") from error
+
+
+def is_reserved(word: str) -> bool:
+    return 0 <= ord(word[0]) - ord(ESCAPE) <= MAX_SLOTS
+
+
+def read_words(paragraphs: Iterable[str], parent: Mapping[str, Any]) -> tuple[Counter[str], dict[str, tuple[str, str]]]:
+    """The forms of a text with their counts, and the (slot, lemma) of those that a dictionary links."""
+    words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
+    composed, decomposed = (sum(unicodedata.is_normalized(kind, word) for word in words) for kind in ("NFC", "NFD"))
+    kind: Any = "NFD" if decomposed > composed else "NFC"  # a lemma is spelled as the text would spell it
+    counts: Counter[str] = Counter()
+    links = {}
+    for word, count in words.items():
+        form = lower(word)
+        if len(form) > LONGEST_WORD or not is_word(form):
+            continue
+        counts[form] += count
+        link = parent.get(unicodedata.normalize("NFC", form)) or parent.get(unicodedata.normalize("NFC", word.lower()))
+        if link:
+            lemma = unicodedata.normalize(kind, lower(link[1]))
+            if lemma != form and len(lemma) <= LONGEST_WORD and is_word(lemma):
+                links[form] = link[0], lemma
+    return counts, links
+
+
+def is_word(text: str) -> bool:
+    """Whether it is one word, in lower case."""
+    return bool(WORDS.fullmatch(text)) and lower(text) == text

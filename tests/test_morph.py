@@ -1,0 +1,259 @@
+"""morph.py, its tokenizers and arms, and dictionaries for any language."""
+
+import gzip
+import json
+import random
+import shutil
+import subprocess
+import sys
+import textwrap
+import unicodedata
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import AWKWARD, MODERN, ROOT, interrupted, write_lines
+from torch.testing import assert_close
+
+import build_dictionary
+import checkpoint
+import cli
+import export
+import forests
+import morph as morph_file
+import sample
+import tokenize_words
+import train
+from morph import Morph
+
+LINKS = "talossa in talo, kadussa in katu, madussa in matu, kylässä in kylä, talot pl talo, kadut pl katu"
+LINKS += ", dibaca pass baca, ditulis pass tulis, gemacht ptcp machen, gesagt ptcp sagen, häuser pl haus"
+LINKS += ", ışıklar pl ışık, işıklar pl işık, insanlar pl insan, strassen pl strasse, книги pl книга, می‌رود go رفت"
+FOREST = {"parent": {form: [slot, lemma] for form, slot, lemma in map(str.split, LINKS.split(", "))}}
+TEXT = [" ".join(FOREST["parent"]), "satu makan fragen auto"]
+FINNISH = ["Talossa on kissoja, ja talot ovat kylässä.", "Kissat juoksivat kadulla xqzzyssä."]
+
+
+@pytest.fixture(scope="module")
+def morph():
+    return Morph.fit(TEXT, FOREST)
+
+
+def shown(morph, text):
+    return morph.split(text).translate(
+        {ord(op): f"<{slot}>" for op, slot in zip(morph.operators, morph.slots, strict=True)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("word", "split"),
+    [
+        ("talossa,", "talo<in>,"),
+        ("Kadut", "Katu<pl>"),
+        ("Häuser", "Haus<pl>"),
+        ("STRASSEN", "STRASSE<pl>"),
+        ("Işıklar", "Işık<pl>"),
+        ("İnsanlar", "İnsan<pl>"),
+        ("КНИГИ", "КНИГА<pl>"),
+        ("می‌رود", "رفت<go>"),
+        ("sadussa", "satu<in>"),  # the next three have never been seen
+        ("Dimakan", "Makan<pass>"),
+        ("gefragt", "fragen<ptcp>"),
+        ("tuntemattomassa", "tuntemattomassa"),
+    ],
+)
+def test_a_word_is_its_lemma_in_its_own_case_and_an_operator(morph, word, split):
+    assert shown(morph, word) == split and morph.join(morph.split(word)) == word
+
+
+@pytest.mark.parametrize("shuffle_seed", [None, 1])
+def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed):
+    morph, rng = Morph.fit(TEXT, FOREST, shuffle_seed=shuffle_seed), random.Random(0)
+    morph.save("morph.json")
+    other = Morph.load("morph.json")
+    bits = [
+        *" ".join(TEXT).split(),
+        *"\ue000\ue001\ue002\ue3ff\ue400\u200c\u0301İıßΣς \n,\ud800",
+        "ssa",
+        "di",
+        *AWKWARD,
+    ]
+    cases = str.lower, str.upper, str.title, str.swapcase, str
+    for _ in range(5000):
+        text = "".join(rng.choice(cases)(rng.choice(bits)) + rng.choice(["", " "]) for _ in range(rng.randrange(6)))
+        assert other.join(morph.split(text)) == text
+        assert other.join(text + rng.choice(morph.operators)) is not None  # as a sample may end
+
+
+def test_nothing_is_learned_from_forms_that_only_the_dictionary_has(morph):
+    wider = {"parent": FOREST["parent"] | {"meni": ["pl", "satu"], "autossa": ["other", "auto"]}}
+    assert Morph.fit(TEXT, wider).to_json() == morph.to_json()
+
+
+def test_an_operator_that_spells_no_word_is_written_out(morph):
+    operator = morph.operators[morph.slots.index("ptcp")]
+    assert morph.join(f"{operator} talo{operator}{operator}") == "<ptcp> talo<ptcp><ptcp>"
+
+
+def test_decomposed_text_finds_its_entries():
+    nfd = [unicodedata.normalize("NFD", paragraph) for paragraph in [*TEXT, "Kylässä"]]
+    assert shown(Morph.fit(nfd, FOREST), nfd[-1]) == unicodedata.normalize("NFD", "Kylä<in>")
+
+
+def test_the_null_gives_a_slot_other_operators_by_lemma_and_by_seed(forest, prose):
+    true, first, second = (Morph.fit(prose, forest, shuffle_seed=seed) for seed in (None, 0, 1))
+    plurals = [form for form, split in true.readings.items() if split[-1] == true.split("objects")[-1]]
+    assert len({first.split(form)[-1] for form in plurals}) == len(true.slots)
+    assert [first.split(form)[:-1] for form in plurals] == [true.split(form)[:-1] for form in plurals]
+    assert sum(first.split(form) != second.split(form) for form in plurals) > 0.6 * len(plurals)
+
+
+def test_the_docstring_runs_beside_morph_py_alone(tmp_path):
+    shutil.copy(ROOT / "morph.py", tmp_path)
+    example = textwrap.dedent(morph_file.__doc__.split("\n\n")[2])
+    subprocess.run(
+        [sys.executable, "-E", "-c", example + "\nimport sys; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+def test_an_operator_is_a_token_and_is_not_fused_with_a_comma():
+    tokenizer = tokenize_words.fit("morph", [" talossa, talot,"] * 9, 400, FOREST)
+    assert [tokenizer.tokens[i] for i in tokenizer.encode(" talossa,")] == [" talo", "\ue001", ","]
+
+
+@pytest.mark.parametrize("kind", ["word", "bpe-trained"])
+def test_a_word_keeps_its_joiners(kind):
+    assert len(tokenize_words.fit(kind, ["می‌رود"] * 9, 400).encode("می‌رود")) == 1
+
+
+def test_morfessors_borders_are_not_crossed():
+    tokenizer = tokenize_words.Segmenting(tokenize_words.PIECE, tokenize_words.BYTES, {"walk": 2, "ed": 1, "talk": 2})
+    assert tokenizer.cut("We Walked, talked") == ["We Walk", "ed, talk", "ed"]
+
+
+def test_a_morph_run_resumes_samples_and_exports_with_plain_text_in_and_out(flags, prose, monkeypatch, capsys):
+    argv = [*flags, *MODERN, "--arm=morph-best"]
+    interrupted(monkeypatch, 5, [*argv, "--out=run"])
+    assert train.main(["--resume", "--out=run", "--device=cpu"])["test"] == train.main(argv)["test"]
+    capsys.readouterr()
+    sample.main(["run", "--prompt=The objects were", "--tokens=100", "--temperature=2"])
+    text = capsys.readouterr().out
+    assert text.startswith("The objects were") and not any("\ue001" <= c <= "\ue007" for c in text)
+
+    export.main(["run", "--out=hf"])
+    model, ours, _ = checkpoint.load_model("run")
+    generate = transformers.pipeline("text-generation", "hf", trust_remote_code=True, device="cpu")
+    generate.tokenizer.save_pretrained("again")
+    for theirs in generate.tokenizer, transformers.AutoTokenizer.from_pretrained("again", trust_remote_code=True):
+        for line in [*prose[:50], *AWKWARD, "\ue001 \ue000"]:
+            ids = theirs(line + "\n").input_ids
+            assert ids == ours.encode_paragraph(line) and theirs.decode(ids) == line + "\n"
+    ids = torch.tensor([ours.encode(" objects are called")])
+    assert_close(generate.model(ids).logits, model(ids), atol=2e-5, rtol=0)
+    assert generate("The objects", max_new_tokens=9)[0]["generated_text"].startswith("The objects")
+    with pytest.raises(Exception):  # noqa: B017, and never raw text read as if it were split
+        transformers.AutoTokenizer.from_pretrained("hf", trust_remote_code=False)("objects")
+
+
+def test_the_docs_snippet_trains_a_tokenizer_and_a_model_on_split_text(prose, forest):
+    page = (ROOT / "docs/LANGUAGES.md").read_text(encoding="utf-8")
+    snippet = page.partition("```python\n")[2].partition("```")[0]
+    exec(snippet, scope := {"paragraphs": prose[:40], "forest": forest})
+    ids = scope["bpe"].encode(scope["morph"].split("the objects")).ids
+    assert len(snippet.splitlines()) <= 10 and scope["morph"].join(scope["bpe"].decode(ids)) == "the objects"
+
+
+# ---- Dictionaries ----
+
+ROWS = {
+    "unimorph": ["рука\tруки́\tN;GEN;SG", "", "рука\tне руки\tN;NEG", "рука\tрука́\tN;NOM;SG"],
+    "morphynet": ["рука\tРуки\tN|GEN;SG\tрук|и"],
+    "derivation": ["рука\tруки\tN\tN\tи\tsuffix"],
+    "conllu": ["# text = руки", "1-2\tx\t_\t_\t_\t_\t_\t_\t_\t_", "1\tруки\tру#ка\tNOUN\t_\tCase=Gen\t0\troot\t_\t_"],
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "slot"),
+    [("unimorph", "n.gen.sg"), ("morphynet", "n.gen.sg"), ("derivation", "suf.и"), ("conllu", "noun.case=gen")],
+)
+def test_each_layout_is_read_as_it_comes(layout, slot):
+    Path("rows.gz").write_bytes(gzip.compress("\r\n".join(ROWS[layout]).encode("utf-8-sig")))
+    build_dictionary.main(["--language=ru", "--source=rows.gz", "--out=ru.json"])
+    found = forests.load("ru.json")
+    assert (found["parent"], found["language"], found["source"]) == ({"руки": [slot, "рука"]}, "ru", "rows.gz")
+
+
+def test_of_two_lemmas_the_commoner_wins_and_a_cycle_is_broken():
+    rows = ["tulla\ttuli\tV", "tuli\ttuli\tN", "tulla\ttulee\tV", "a\tb\tX", "b\ta\tX"]
+    found = build_dictionary.build_for("fi", str(write_lines(Path("rows"), rows)), ["tulee tuli a a b"])
+    assert found["parent"] == {"b": ["x", "a"], "tulee": ["v", "tulla"], "tuli": ["v", "tulla"]}
+
+
+def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
+    lemma_of = {lemma + "ssa": lemma for lemma in ("talo", "kala", "auto")} | {"kylässä": "kylä", "naisessa": "nainen"}
+    slots = build_dictionary.slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"})
+    assert len({slots[form] for form in lemma_of}) == 1 and slots["talosta"] == slots["kalasta"] != slots["talossa"]
+
+
+@pytest.mark.parametrize(
+    ("language", "source", "text", "links"),
+    [
+        ("fi", "simplemma", FINNISH, {"talossa": "talo", "kissoja": "kissa", "xqzzyssä": None}),
+        ("fi", "voikko", FINNISH, {"talossa": "talo", "juoksivat": "juosta", "xqzzyssä": None}),
+        ("ru", "pymorphy3", ["Еще зеленые елки бутявками"], {"елки": "елка", "еще": None, "бутявками": None}),
+        ("hr", "simplemma", ["Kućama"], {"kućama": "kuća"}),
+    ],
+)
+def test_an_analyser_links_the_words_that_it_knows_and_no_others(language, source, text, links):
+    if source == "voikko" and not (find_spec("libvoikko") and Path("/usr/lib/voikko").exists()):
+        pytest.skip("needs Voikko")
+    parent = build_dictionary.build_for(language, source, text)["parent"]
+    assert {word: parent.get(word, [None, None])[1] for word in links} == links
+
+
+def test_a_language_needs_no_flag_but_its_code_and_the_log_names_the_source(flags, capsys, monkeypatch):
+    write_lines(Path("fi.txt"), [f"{FINNISH[i % 2]} {i}" for i in range(100)])
+    argv = [*flags, "--data=fi.txt", "--arm=morph", "--steps=1"]
+    train.main([*argv, "--language=fi"])
+    out, err = capsys.readouterr()
+    assert "dictionary: simplemma covers 9" in out and "--source=voikko" in err and "warning" not in err
+    train.main(argv)
+    assert "give the text's own --language" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "pymorphy3", None)
+    for more, cause in {
+        "--language=xx": "simplemma has no --language=xx",
+        "--language=Finnish": "ISO 639-1",
+        "--language=ru --source=pymorphy3": "pip install",
+        "--language=de --source=voikko": "does not know",
+        "--source=missing.tsv": "is no file",
+    }.items():
+        with pytest.raises(cli.InputError, match=cause):
+            train.main([*argv, *more.split()])
+
+
+@pytest.mark.parametrize(
+    "swap", [lambda form, slot, lemma: (form, lemma, slot), lambda form, slot, lemma: (lemma, slot, form)]
+)
+def test_a_dictionary_with_its_columns_swapped_is_told(swap, forest, prose, capsys):
+    rows = [swap(form, *link) for form, link in forest["parent"].items()]
+    forests.report_coverage({"parent": {word: link for word, *link in rows}}, prose, "it")
+    assert "look swapped" in capsys.readouterr().err
+    assert "covers 7" in forests.report_coverage(forest, prose, "it") and not capsys.readouterr().err
+
+
+def test_a_dictionary_in_upper_case_is_the_same_dictionary():
+    write_lines(Path("upper.json"), [json.dumps({"parent": {"WALKED": ["past", "Walk"]}})])
+    assert forests.load("upper.json")["parent"] == {"walked": ["past", "walk"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[" * 100000, json.dumps({"parent": {f"w{i}": ["s", f"w{i + 1}"] for i in range(9999)}})],
+    ids=["deep", "long"],
+)
+def test_deep_nesting_and_a_long_chain_are_refused(text):
+    with pytest.raises(cli.InputError, match="damaged"):
+        forests.load(write_lines(Path("forest.json"), [text]))
