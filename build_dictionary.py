@@ -12,14 +12,16 @@ import tempfile
 import unicodedata
 import urllib.request
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPException
 from importlib.metadata import version
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any, NamedTuple
 
 import filelock
+import numpy as np
 import regex
 
 import cli
@@ -74,9 +76,13 @@ def voikko_for(language: str, words: Counter[str]) -> Analyser:
     def analyse(word: str) -> list[forests.Reading]:
         readings: dict[forests.Reading, None] = {}
         for found in voikko.analyze(word):
-            features = [found[name] for name in VOIKKO_FEATURES.split() if found.get(name, "positive") != "positive"]
-            slot = ".".join(["verb" if "MOOD" in found else "nominal", *features])
-            readings[forests.Reading(found.get("BASEFORM", word), slot)] = None
+            features = [found[name] for name in VOIKKO_FEATURES.split() if name in found]
+            features = [feature for feature in features if feature not in ("positive", "false")]  # the unmarked ones
+            lemma, kind = found.get("BASEFORM", word), "verb" if "MOOD" in found else "nominal"
+            bases = regex.findall(r"\((\w+)\)", found.get("WORDBASES", ""))
+            if "PARTICIPLE" in found and len(bases) == 1:  # its base form is the participle, and its base is the verb
+                lemma, kind = bases[0], f"verb.{found['PARTICIPLE']}"
+            readings[forests.Reading(lemma, ".".join([kind, *features]))] = None
         return list(readings)
 
     return analyse
@@ -126,7 +132,8 @@ def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
 
 MOST_SLOTS = 300  # that are made from changes of spelling
 MOST_SHARED = 0.03  # two changes that apply to more of the same lemmas are two meanings
-ALIKE = 0.5  # the least cosine between the edges of two changes' forms at which they may merge
+ALIKE = 0.95  # the least sum of two cosines, of edges and of neighbours, at which a change joins a slot
+CONTEXTS = 200  # kinds of neighbour on each side
 
 
 def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, forests.Reading]:
@@ -153,59 +160,97 @@ def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, fores
     return chosen
 
 
+def without_accents(word: str) -> str:
+    return regex.sub(r"\p{Mn}", "", unicodedata.normalize("NFD", word))
+
+
 def edges_of(form: str, change: morph.Change) -> list[str]:
-    """A form's last letters, and its first if those changed, without their accents."""
-    bare = regex.sub(r"\p{Mn}", "", unicodedata.normalize("NFD", form))
-    edges = [f"{bare[-n:]}>" for n in (1, 2, 3)] if change.end_add or change.end_cut else ["same>"] * 3
-    return edges + ([f"<{bare[:n]}" for n in (1, 2, 2)] if change.start_add or change.start_cut else [])
+    """A form's last letters if those changed, and its first if those did."""
+    bare, sizes = without_accents(form), (1, 2, 3, 4)
+    ends = [f"{bare[-n:]}>{n}" for n in sizes] if change.end_add or change.end_cut else []
+    return ends + ([f"{n}<{bare[:n]}" for n in sizes] if change.start_add or change.start_cut else [])
 
 
-def slots_from_spelling(lemma_of: dict[str, str]) -> dict[str, str]:
+def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str]) -> np.ndarray:
+    """How the words before and after each row's forms differ from those around any: [rows, 2 * CONTEXTS]."""
+    words = regex.compile(morph.WORD + r"|\S").findall
+    paragraphs = [words(entry(paragraph)) for paragraph in islice(text, 50000)]
+    counts = Counter(chain.from_iterable(paragraphs))
+    common = dict(counts.most_common(100))
+    kind = {word: word if word in common else without_accents(word)[-2:] for word in counts}  # or else its ending
+    kinds = Counter(kind[word] for word in counts.elements())
+    column = {name: i for i, (name, _) in enumerate(kinds.most_common(CONTEXTS))}
+    seen: Counter[tuple[int, int]] = Counter()
+    for paragraph in paragraphs:
+        for before, after in pairwise(paragraph):
+            if after in row_of and kind[before] in column:
+                seen[row_of[after], column[kind[before]]] += 1
+            if before in row_of and kind[after] in column:
+                seen[row_of[before], CONTEXTS + column[kind[after]]] += 1
+    table = np.zeros((n_rows, 2 * CONTEXTS), np.float32)
+    for place, count in seen.items():
+        table[place] = count
+    usual = table.sum(0) / max(table.sum(), 1)
+    return np.sqrt((table + 10 * usual) / (table.sum(1, keepdims=True) + 10)) - np.sqrt(usual)  # rare rows are near 0
+
+
+def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[str, str]:
     """A slot for each form, where the source gives no features: how its spelling differs from its lemma's.
 
-    One meaning has several changes (-ssa, -ssä). So a change joins the slot whose forms end most like its own, among
-    those that share next to no lemma with it.
+    One meaning has several changes (-ssa, -ssä). So from the commonest down, a change joins the slot whose forms are
+    most like its own in their edges and their neighbours, among the slots that share next to no lemma with it.
     """
-    forms_of = defaultdict(list)
+    by_change = defaultdict(list)
     for form, lemma in sorted(lemma_of.items()):
-        forms_of[morph.change_of(lemma, form)].append(form)
+        by_change[morph.change_of(lemma, form)].append(form)
+    changes = sorted(by_change.items(), key=lambda item: -len(item[1]))
+    row_of = {form: row for row, (_, forms) in enumerate(changes) for form in forms}
+    neighbours = neighbours_of(row_of, len(changes), text if changes else [])
+
     names: list[str] = []
-    squares: list[int] = []  # of the length of each slot's vector of edges
-    slots_by_edge: dict[str, Counter[int]] = defaultdict(Counter)
+    slot_edges: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(MOST_SLOTS, np.float32))  # its count in each slot
+    squares = np.full(MOST_SLOTS, 1e-9)  # of the length of each slot's vector of edges
+    slot_neighbours = np.zeros((MOST_SLOTS, 2 * CONTEXTS), np.float32)
     slots_by_lemma: dict[str, set[int]] = defaultdict(set)
     found = {}
-    for change, forms in sorted(forms_of.items(), key=lambda item: -len(item[1])):
+    for (change, forms), own in zip(changes, neighbours, strict=True):
         edges = Counter(edge for form in forms for edge in edges_of(form, change))
-        length = math.hypot(*edges.values())
-        products: Counter[int] = Counter()
-        for edge, count in edges.items():
-            for slot, other in slots_by_edge[edge].items():
-                products[slot] += count * other
-        shared = Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]])
-        allowed = [slot for slot in products if shared[slot] <= MOST_SHARED * len(forms)]
-        cosine, slot = max(((products[s] / length / math.sqrt(squares[s]), s) for s in allowed), default=(0.0, -1))
-        if cosine < ALIKE and len(names) < MOST_SLOTS:
+        products = np.sum([count * slot_edges[edge] for edge, count in edges.items()], 0)
+        likeness = products / math.hypot(*edges.values()) / np.sqrt(squares)
+        if (length := np.linalg.norm(own)) > 1e-4:
+            likeness += slot_neighbours @ own / (np.linalg.norm(slot_neighbours, axis=1) + 1e-9) / (length + 0.05)
+        else:  # the text does not have these forms
+            likeness += 0.45
+        likeness[len(names) :] = -1
+        for slot, shared in Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]]).items():
+            if shared > MOST_SHARED * len(forms):
+                likeness[slot] = -1
+        slot = int(likeness.argmax())
+        if likeness[slot] < ALIKE and len(names) < MOST_SLOTS:
             slot = len(names)
-            names.append("spelling.{}>{}_{}>{}".format(*change))
-            squares.append(0)
-        if slot >= 0:
-            squares[slot] += 2 * products[slot] + sum(count * count for count in edges.values())
-            for edge, count in edges.items():
-                slots_by_edge[edge][slot] += count
-            for form in forms:
-                slots_by_lemma[lemma_of[form]].add(slot)
-                found[form] = names[slot]
+            start = f"{change.start_cut}>{change.start_add}-" if change.start_cut or change.start_add else ""
+            names.append(f"spelling.{start}{change.end_cut}>{change.end_add}")
+        elif likeness[slot] < 0:
+            continue
+        squares[slot] += 2 * products[slot] + sum(count * count for count in edges.values())
+        slot_neighbours[slot] += len(forms) * own
+        for edge, count in edges.items():
+            slot_edges[edge][slot] += count
+        for form in forms:
+            slots_by_lemma[lemma_of[form]].add(slot)
+            found[form] = names[slot]
     return found
 
 
 def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
+    text = list(text) if isinstance(text, Iterator) else text  # it is read twice
     words, counts = forests.count_words(text), Counter[str]()
     for word, count in words.items():
         counts[entry(word)] += count
     readings = analyse_words(language, source, words) if source in ANALYSERS else forests.read_source(Path(source))
     chosen = choose_readings(readings, counts)
     readings.clear()
-    bare = slots_from_spelling({form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form})
+    bare = slots_from_spelling({form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form}, text)
     parent: forests.Parents = {}
     height: Counter[str] = Counter()  # the longest chain that ends at a word
     for form in sorted(chosen, key=lambda form: (counts[form], form)):  # in a cycle, the commonest word stays a root
@@ -445,8 +490,8 @@ def add_derivation(inflection: dict[str, Any], edges: Iterable[Edge]) -> dict[st
     edges = credible((e for e in edges if e.target not in parent), dict(use))
     offered = Counter(slot for _, slot in {(e.target, e.slot) for e in edges})
     for e in sorted((e for e in edges if offered[e.slot] >= MIN_EDGES), key=lambda e: (-use[e.source], e)):
-        chain = [e.source, *ancestors(e.source, parent)]
-        if e.target not in parent and e.target not in chain and len(chain) + height[e.target] <= MAX_DEPTH:
+        line = [e.source, *ancestors(e.source, parent)]
+        if e.target not in parent and e.target not in line and len(line) + height[e.target] <= MAX_DEPTH:
             parent[e.target] = [e.slot, e.source]
             grow(e.target)
     taken = Counter(slot for slot, _ in parent.values())

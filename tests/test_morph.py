@@ -194,7 +194,7 @@ def test_of_two_lemmas_the_commoner_wins_and_a_cycle_is_broken():
 
 def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
     lemma_of = {lemma + "ssa": lemma for lemma in ("talo", "kala", "auto")} | {"kylässä": "kylä", "naisessa": "nainen"}
-    slots = build_dictionary.slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"})
+    slots = build_dictionary.slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"}, [])
     assert len({slots[form] for form in lemma_of}) == 1 and slots["talosta"] == slots["kalasta"] != slots["talossa"]
 
 
