@@ -44,6 +44,7 @@ out = ""  # the file to write; by default dictionary/forest_v6.json, forest_v3.j
 Analyser = Callable[[str], list[forests.Reading]]
 BETTER = {"fi": "voikko", "ru": "pymorphy3"}  # than simplemma, since they give features. Each knows one language
 SIMPLEMMA_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}  # where ISO 639-1 has another
+VOIKKO_PARTICLES = "seikkasana", "sidesana", "suhdesana"  # adverbs, conjunctions and adpositions
 VOIKKO_FEATURES = "SIJAMUOTO NUMBER PERSON MOOD TENSE NEGATIVE COMPARISON POSSESSIVE FOCUS KYSYMYSLIITE"
 
 
@@ -79,6 +80,8 @@ def voikko_for(language: str, words: Counter[str]) -> Analyser:
             features = [found[name] for name in VOIKKO_FEATURES.split() if name in found]
             features = [feature for feature in features if feature not in ("positive", "false")]  # the unmarked ones
             lemma, kind = found.get("BASEFORM", word), "verb" if "MOOD" in found else "nominal"
+            if found.get("CLASS") in VOIKKO_PARTICLES and entry(lemma) == entry(word):
+                return [forests.Reading(lemma, "")]  # it is used far more often than the form that it once was
             bases = regex.findall(r"\((\w+)\)", found.get("WORDBASES", ""))
             if "PARTICIPLE" in found and len(bases) == 1:  # its base form is the participle, and its base is the verb
                 lemma, kind = bases[0], f"verb.{found['PARTICIPLE']}"
