@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 import os
 import random
 import sys
@@ -46,25 +47,37 @@ class Data:
 
 # ---- Presets. `study` has every flag that a preset may set, and the others replace some of its values. ----
 
-STUDY = dict(trunk="gpt2", n_layer=6, n_head=6, n_embd=384, block_size=512, dropout=0.0, vocab=16000, rank=32)
-PRESETS: dict[str, Values] = {
-    "study": STUDY
-    | dict(optimizer="adamw", lr=6e-4, table_lr=0.0, muon_lr=0.02, beta2=0.999, weight_decay=0.1, grad_clip=1.0)
-    | dict(batch_size=24, windows="random", schedule="onecycle", steps=None, tflops=None, passes=2.0)
-    | dict(warmup=200, eval_every=250, patience=5),
-    "cpu": dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03),
-    "tiny": dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
-    | dict(lr=5e-3, table_lr=0.02, warmup=10, eval_every=50),
-    "small": dict(trunk="modern", n_layer=2, n_head=4, n_embd=128, block_size=128, vocab=12000, rank=16)
-    | dict(optimizer="muon", lr=3e-3, table_lr=0.03, beta2=0.99)
-    | dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0),
-}
+STUDY: Values = dict(trunk="gpt2", n_layer=6, n_head=6, n_embd=384, block_size=512, vocab=16000, rank=32)
+STUDY |= dict(optimizer="adamw", lr=6e-4, table_lr=0.0, muon_lr=0.02, beta2=0.999, grad_clip=1.0)
+STUDY |= dict(weight_decay=0.1, repeat_decay=0.0, batch_size=24, windows="random")
+STUDY |= dict(schedule="onecycle", steps=None, tflops=None, passes=2.0, warmup=200, eval_every=250, patience=5)
 
-# What an arm was tuned to, by preset. At `cpu`, 1.2 passes at 12,000 tokens cost the FLOPs of one at 16,000.
-BASELINE: dict[str, Values] = {"cpu": dict(vocab=12000, passes=1.2, table_lr=0.03)}
+SMALL: Values = dict(trunk="modern", n_layer=4, n_head=2, n_embd=64, block_size=128, vocab=12000, rank=16)
+SMALL |= dict(optimizer="muon", lr=0.02, table_lr=0.03, beta2=0.99, weight_decay=0.0, repeat_decay=0.013)
+SMALL |= dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0)
+
+LARGE = SMALL | dict(n_layer=8, n_head=6, n_embd=384, block_size=512, vocab=32000, rank=32, batch_size=32)
+LARGE |= dict(lr=0.01, table_lr=0.015, muon_lr=0.01, weight_decay=0.02, tflops=20000.0)
+
+CPU: Values = dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03)
+
+TINY: Values = dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
+TINY |= dict(lr=5e-3, table_lr=0.04, warmup=10, eval_every=50)
+
+PRESETS = {"study": STUDY, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": TINY}
+
+# What two arms were tuned to, by preset. Their kin borrow these values.
+TUNED = "bpe-trained", "best"
+BASELINE: dict[str, Values] = {
+    "small": {},
+    "cpu": dict(vocab=12000, passes=1.2, table_lr=0.03),  # 1.2 passes at 12,000 tokens cost as much as one at 16,000
+    "tiny": dict(lr=1.5e-3, table_lr=0.02),
+}
 FACTORED: dict[str, Values] = {
-    "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "small": dict(table_lr=0.012),
+    "large": dict(table_lr=0.006),
+    "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
+    "tiny": dict(table_lr=0.01),
 }
 
 
@@ -146,10 +159,14 @@ def find(name: str) -> Arm:
     return ARMS[name]
 
 
-def values(preset: str, arm: str) -> Values:
-    """What a preset gives an arm."""
+def values(preset: str, arm: str, tflops: float | None = None) -> Values:
+    """What a preset gives an arm. With eight times its budget, `small` is twice as wide."""
     require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
-    return PRESETS["study"] | PRESETS[preset] | find(arm).tuned.get(preset, {})
+    found = STUDY | PRESETS[preset] | find(arm).tuned.get(preset, {})
+    if preset == "small" and tflops and found["tflops"] < tflops < math.inf:
+        n_head = int(found["n_head"] * (tflops / found["tflops"]) ** (1 / 3) + 0.25)
+        found |= dict(n_head=n_head, n_embd=n_head * found["n_embd"] // found["n_head"])
+    return found
 
 
 def tokenize(cfg: Config, splits: corpus.Splits, forest: forests.Forest, stored: Values | None = None) -> Data:
@@ -173,7 +190,7 @@ def tokenize(cfg: Config, splits: corpus.Splits, forest: forests.Forest, stored:
 
 
 def trunk_of(config: Values) -> GPTConfig:
-    return GPTConfig(*[config[key] for key in ("n_layer", "n_head", "n_embd", "block_size", "trunk", "dropout")])
+    return GPTConfig(*[config[key] for key in ("n_layer", "n_head", "n_embd", "block_size", "trunk")])
 
 
 def seeded_model(cfg: Config, make_table: Callable[[], Table]) -> GPT:

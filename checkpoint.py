@@ -50,7 +50,7 @@ BY_CONTENT = {"data", "paras", "dictionary", "language", "source"}  # their hash
 
 # To add a flag to train.py, add the value that gives the behaviour from before it. Older runs then keep their names,
 # pair with new runs, and resume.
-IMPLIED = {"trunk": "gpt2", "dropout": 0.0, "optimizer": "adamw", "muon_lr": 0.02, "beta2": 0.999}
+IMPLIED = {"trunk": "gpt2", "repeat_decay": 0.0, "optimizer": "adamw", "muon_lr": 0.02, "beta2": 0.999}
 IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": ""}
 
 # Likewise, older names imply these dictionaries (v6 and v3), and tokenizers with these fingerprints.

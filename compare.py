@@ -30,7 +30,7 @@ import probe
 import stats
 import step
 import train
-from arms import ARMS, Data, build_model, find, split_settings, take_flags
+from arms import TUNED, Data, build_model, find, split_settings, take_flags
 from cli import Config, require
 from stats import Result
 
@@ -461,7 +461,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     for name, own_jobs in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
         preset = own_jobs[0].cfg.preset
-        row["tuned"] = cfg.tune or (name in ARMS and preset in ARMS[name].tuned)
+        row["tuned"] = cfg.tune or (name in TUNED and preset in find(name).tuned and preset != "large")
         row |= {"curve": mean_curve(own_jobs), "runs": [job.folder.as_posix() for job in own_jobs]}
         if tuning:
             row["tuning"] = tuning[name]

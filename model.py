@@ -51,7 +51,6 @@ class GPTConfig:
     n_embd: int = 384
     block_size: int = 512
     trunk: str = "gpt2"  # or modern
-    dropout: float = 0.0  # of the table's vectors, and of what each layer adds to them
 
     @property
     def n_hidden(self) -> int:
@@ -91,7 +90,6 @@ class GPT(nn.Module):
         x = F.embedding(ids, table)  # [B, T, d]
         if self.config.trunk == "gpt2":
             x = x + self.position[:length]
-        x = F.dropout(x, self.config.dropout, self.training)
         return self.norm(self.blocks(x))
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
@@ -127,7 +125,6 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(d)
         self.mlp_in = nn.Linear(d, config.n_hidden)
         self.mlp_out = nn.Linear(config.n_hidden, d)
-        self.dropout = nn.Dropout(config.dropout)
         residual = STD / math.sqrt(2 * config.n_layer)  # the stream starts no louder in a deeper model
         for layer, std in (self.qkv, STD), (self.attn_out, residual), (self.mlp_in, STD), (self.mlp_out, residual):
             nn.init.normal_(layer.weight, std=std)
@@ -135,8 +132,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        x = x + self.dropout(self.attn_out(attend(q, k, v)))
-        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+        x = x + self.attn_out(attend(q, k, v))
+        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
 
 
 class ModernBlock(nn.Module):
@@ -155,7 +152,6 @@ class ModernBlock(nn.Module):
         self.mlp_gate = nn.Linear(d, config.n_hidden, bias=False)
         self.mlp_in = nn.Linear(d, config.n_hidden, bias=False)
         self.mlp_out = nn.Linear(config.n_hidden, d, bias=False)
-        self.dropout = nn.Dropout(config.dropout)
         for layer in self.qkv, self.mlp_gate, self.mlp_in:  # these keep the size of their input
             nn.init.normal_(layer.weight, std=d**-0.5)
         for layer in self.attn_out, self.mlp_out:  # so that a block starts as the identity
@@ -164,9 +160,9 @@ class ModernBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
         q, k = rotate(self.q_norm(q)), rotate(self.k_norm(k))
-        x = x + self.dropout(self.attn_out(attend(q, k, v)))
+        x = x + self.attn_out(attend(q, k, v))
         h = self.mlp_norm(x)
-        return x + self.dropout(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)))
+        return x + self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h))
 
 
 class RMSNorm(nn.Module):

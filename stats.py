@@ -115,7 +115,7 @@ def setting(result: Result) -> dict[str, Any]:
 
 def departures(result: Result) -> dict[str, Any]:
     """The flags by which a run departs from what its preset gives its arm."""
-    usual = arms.values(result["config"]["preset"], result["config"]["arm"])
+    usual = arms.values(result["config"]["preset"], result["config"]["arm"], result["config"].get("tflops"))
     usual["table_lr"] = usual["table_lr"] or usual["lr"]
     return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
 

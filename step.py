@@ -128,6 +128,10 @@ def count_steps(cfg: Config, n_tokens: int, flops: int) -> int:
     return max(int(cfg.passes * n_tokens / (cfg.batch_size * cfg.block_size)), 1)
 
 
+def count_passes(model: GPT, cfg: Config, n_tokens: int) -> float:
+    return count_steps(cfg, n_tokens, step_flops(model, cfg)) * cfg.batch_size * cfg.block_size / n_tokens
+
+
 # ---- Optimisers ----
 
 
@@ -173,7 +177,7 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> list[Optimizer]:
+def make_optimizers(model: GPT, cfg: Config, machine: Machine, passes: float = 0) -> list[Optimizer]:
     """--table_lr moves the table's vectors, --muon_lr the blocks' matrices if Muon has them, and --lr the rest."""
     table = model.embedding
     vectors = table.vector_parameters() if isinstance(table, ComputedEmbedding) else list(table.parameters())
@@ -181,8 +185,9 @@ def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> list[Optimizer
     taken = {id(p) for p in vectors + matrices}
     rest = [p for p in model.parameters() if id(p) not in taken]
     groups = [{"params": vectors, "peak": cfg.table_lr}, {"params": rest, "peak": cfg.lr}]
-    adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
-    return [adamw, Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)] if matrices else [adamw]
+    decay = cfg.weight_decay + min(cfg.repeat_decay * passes, 0.5)  # text that is read often is learned by heart
+    adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=decay, fused=True)
+    return [adamw, Muon(matrices, cfg.muon_lr, decay, machine.dtype)] if matrices else [adamw]
 
 
 def set_rate(optimizers: list[Optimizer], share: float, beta1: float) -> None:
@@ -196,8 +201,8 @@ def set_rate(optimizers: list[Optimizer], share: float, beta1: float) -> None:
 # ---- The update ----
 
 
-def seed_dropout(cfg: Config, step: int, machine: Machine) -> None:
-    """Noise in the model, like the batch, depends on the seed and the step."""
+def seed_noise(cfg: Config, step: int, machine: Machine) -> None:
+    """Dropout in an own table, like the batch, depends on the seed and the step."""
     seed = int(np.random.default_rng([cfg.seed, step, 2, machine.rank]).integers(2**62))
     if machine.device.type == "cpu":
         torch.default_generator.manual_seed(seed)

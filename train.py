@@ -50,7 +50,6 @@ n_layer = 6  # transformer blocks
 n_head = 6  # attention heads
 n_embd = 384  # width
 block_size = 512  # context, in tokens
-dropout = 0.0  # of the table's vectors, and of what each layer adds to them
 # the optimiser
 batch_size = 24  # windows a step, over all processes
 windows = "random"  # random, drawn with replacement; or passes, which read every token once
@@ -60,6 +59,7 @@ table_lr = 0.0  # the same for the table's vectors; 0 takes --lr
 muon_lr = 0.02  # Muon's peak learning rate
 beta2 = 0.999  # AdamW's decay of the squared gradient
 weight_decay = 0.1  # on every parameter
+repeat_decay = 0.0  # more weight decay for each pass that the run makes over its text, up to 0.5 more
 grad_clip = 1.0  # the gradient's largest norm; 0 for no limit
 # the length: --steps, or else --tflops, or else --passes
 schedule = "onecycle"  # onecycle or trapezoid, scored at the end; or constant, which stops when the score does
@@ -90,8 +90,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         check_size(cfg, data, machine)
         model = arms.build_model(cfg, data).to(machine.device)
     evaluate.check_causal(model, machine)
-    optimizers = step.make_optimizers(model, cfg, machine)
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
+    optimizers = step.make_optimizers(model, cfg, machine, step.count_passes(model, cfg, n_tokens))
 
     with checkpoint.open_run(cfg, data, model, optimizers, machine) as run:
         run.log(
@@ -150,7 +150,7 @@ def loop(
     with bar:
         while not progress.done:
             step.set_rate(optimizers, *step.SCHEDULES[cfg.schedule](progress.step, n_steps, cfg))
-            step.seed_dropout(cfg, progress.step, machine)
+            step.seed_noise(cfg, progress.step, machine)
             loss = train_step(step.get_batch(data.streams["train"], cfg, progress.step, machine))
             progress.step += 1
             bar.update()
@@ -212,7 +212,7 @@ def describe_table(model: GPT, cfg: Config) -> str:
 LENGTHS = "steps", "tflops", "passes"  # the first that has a value sets a run's length
 CHOICES = {"trunk": ("gpt2", "modern"), "optimizer": ("adamw", "muon"), "windows": step.WINDOWS}
 CHOICES |= {"schedule": step.SCHEDULES}
-MAY_BE_ZERO = {"seed", "dropout", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
+MAY_BE_ZERO = {"seed", "repeat_decay", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
 
 
 def read_flags(argv: Sequence[str] | None) -> tuple[arms.Values, arms.Values]:
@@ -233,7 +233,8 @@ def configure(argv: Sequence[str] | None) -> Config:
     wanted: arms.Values = constants | {"compile": None} | chosen
     if "preset" not in chosen and wanted["data"] == "demo":
         wanted["preset"] = "tiny"
-    values = wanted | arms.values(wanted["preset"], wanted["arm"])
+    budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the width
+    values = wanted | arms.values(wanted["preset"], wanted["arm"], budget)
     if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
         values |= {"steps": None, "tflops": None}
     cfg = Config(**values | chosen)
@@ -265,7 +266,7 @@ def check(cfg: Config) -> None:
                 require(value >= 0, f"--{key} must be 0 or more")
             elif key in checkpoint.IMPLIED or key in arms.PRESETS["study"] or key == "paras":
                 require(value > 0, f"--{key} must be above 0")
-    require(cfg.beta2 < 1 and cfg.dropout < 1, "--beta2 and --dropout must be less than 1")
+    require(cfg.beta2 < 1, "--beta2 must be less than 1")
     tokenize_words.check_size(cfg.vocab)
     require(cfg.n_embd % cfg.n_head == 0, f"--n_embd={cfg.n_embd} must be a multiple of --n_head={cfg.n_head}")
     even_heads = cfg.n_embd // cfg.n_head % 2 == 0

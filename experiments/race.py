@@ -78,7 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         curve = {}
         for cfg in ours:
             model = arms.build_model(cfg, text).to(machine.device)
-            optimizers = step.make_optimizers(model, cfg, machine)
+            optimizers = step.make_optimizers(
+                model, cfg, machine, step.count_passes(model, cfg, len(text.streams["train"]))
+            )
             seconds, score = race(
                 model, optimizers, step.make_step(model, optimizers, cfg, machine), cfg, text, machine
             )

@@ -32,7 +32,7 @@ def contents(folder):
         ["--arm=shufroot"],
         ["--schedule=constant", "--eval_every=3"],
         ["--arm=best", "--dtype=bf16"],
-        [*MODERN, "--dropout=0.1"],
+        [*MODERN, "--repeat_decay=1"],
     ],
 )
 @pytest.mark.parametrize("at", [0, 7])

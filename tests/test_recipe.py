@@ -92,3 +92,20 @@ def test_a_budget_gives_a_dearer_table_fewer_steps_and_metrics_follow_it(flags):
 def test_every_preset_is_a_valid_config_for_every_arm(preset):
     for arm in arms.ARMS:
         assert vars(train.configure([f"--preset={preset}", f"--arm={arm}"])).keys() >= arms.values(preset, arm).keys()
+
+
+def test_a_larger_budget_widens_small_unless_the_user_gives_a_shape():
+    def shape(*flags):
+        cfg = train.configure(["--preset=small", *flags])
+        return cfg.n_embd, cfg.n_head
+
+    assert [shape(f"--tflops={n}") for n in (0.2, 25, 50, 100, 200)] == [(64, 2), (64, 2), (64, 2), (96, 3), (128, 4)]
+    assert shape("--tflops=100", "--n_embd=80") == (80, 2)
+
+
+@pytest.mark.parametrize(("per_pass", "cap"), [(0.2, None), (100, 0.5)])
+def test_weight_decay_grows_with_the_passes(per_pass, cap, flags):
+    argv = [*flags, *MODERN, "--weight_decay=0.1"]
+    grown = train.main([*argv, f"--repeat_decay={per_pass}"])
+    more = cap or per_pass * 12 * 16 * 32 / grown["train_tokens"]
+    assert grown["bits_per_char"] == pytest.approx(train.main([*argv, f"--weight_decay={0.1 + more}"])["bits_per_char"])

@@ -194,7 +194,7 @@ def test_an_empty_corpus_does_not_reach_the_vocabulary_builder(tmp_path):
         ("--lr=inf", "--lr must be a finite"),
         ("--n_embd=1000000", "more than this device's memory"),
         ("--trunk=new", "unknown --trunk"),
-        ("--dropout=1", "less than 1"),
+        ("--beta2=1", "less than 1"),
         ("--arm=best:seed=1", "nor a flag that one arm may have"),
         ("--paras=0", "--paras must be"),
         ("--lr=nan", "--lr must be"),
