@@ -20,7 +20,8 @@ def blank(height: float) -> "Axes":
 def save(axes: "Axes", path: Path) -> None:
     figure = axes.get_figure(root=True)
     assert figure
-    figure.legend(loc="outside upper center", frameon=False)
+    if axes.get_legend_handles_labels()[1]:
+        figure.legend(loc="outside upper center", frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -53,4 +54,18 @@ def by_size(curves: dict[str, dict[int, Estimate]], path: Path) -> None:
     sizes = sorted({size for points in curves.values() for size in points})
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.set_xticks([], minor=True)
+    save(axes, path)
+
+
+def answer(gaps: dict[str, Estimate], setting: str, path: Path) -> None:
+    """The README's plot: a bar for each method, with what it saves over the baseline."""
+    axes = blank(2.6)
+    saved = [-gap.mean for gap in gaps.values()]
+    colours = ["C0" if bits > 0 else "C3" for bits in saved]
+    axes.barh(list(gaps), saved, 0.6, xerr=[gap.margin for gap in gaps.values()], color=colours, capsize=3)
+    axes.axvline(0, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False)
+    axes.set(xlabel=f"bits per character saved over a tuned BPE (right is better)\n{setting}")
     save(axes, path)

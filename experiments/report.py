@@ -58,6 +58,9 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-best", "best-nodict"),
     ("morph", "morph-shuf"),
 ]
+ANSWER_FROM = "wiki 10,000, cpu (CPU bf16)"  # the setting and the arms of the README's plot
+ANSWER = {"free": "whole words", "affine": "whole words + dictionary"}
+ANSWER |= {"best-nodict": "shared spelling", "best": "shared spelling + dictionary"}
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]
 
@@ -241,6 +244,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines = [own + MARKER, "", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
+        gaps = {words: claims.contrasts(groups, arm, BASELINE)[ANSWER_FROM] for arm, words in ANSWER.items()}
+        plots.answer(gaps, "English, 10,000 paragraphs, five seeds, 95% intervals", page.with_name("answer.png"))
         for name, runs in groups.items():
             stem = "-".join(re.findall(r"[\w.]+", name.replace(",", "").lower()))
             cli.write_text(folder / f"{stem}.log", setting_log(name, runs))
