@@ -112,10 +112,24 @@ def blame(name: str) -> Iterator[None]:
         raise InputError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
 
 
+SAID: list[set[str]] = []  # what each open `without_repeats` has seen
+
+
 def hint(message: str) -> None:
     """Say something on stderr, since stdout is the raw log. Under torchrun, one rank speaks."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and not any(message in said for said in SAID):
         print(message, file=sys.stderr)
+    for said in SAID:
+        said.add(message)
+
+
+@contextmanager
+def without_repeats(said: set[str]) -> Iterator[None]:
+    SAID.append(said)
+    try:
+        yield
+    finally:
+        SAID.pop()
 
 
 def digest(value: object) -> str:

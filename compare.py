@@ -80,19 +80,19 @@ class Runner:
     runs: Path
     n_jobs: int
     splits: dict[tuple, corpus.Splits] = field(default_factory=dict)  # each corpus is read once
-    described: set[tuple] = field(default_factory=set)  # and each dictionary's fit is told once
+    said: set[str] = field(default_factory=set)  # and each hint is given once
 
     def plan(self, flags: list[str]) -> Job:
         """This fills the caches, so that the jobs do not each do so."""
-        cfg = train.configure(flags)
-        text = cfg.data, cfg.paras, cfg.language
-        if text not in self.splits:
-            self.splits[text] = corpus.load(*text)
-            corpus.count_leaks(self.splits[text])
-        data = train.load_data(cfg, self.splits[text])
-        if data.forest and (text, cfg.source, cfg.dictionary) not in self.described:
-            self.described.add((text, cfg.source, cfg.dictionary))
-            cli.hint(train.describe_dictionary(cfg, data))
+        with cli.without_repeats(self.said):
+            cfg = train.configure(flags)
+            text = cfg.data, cfg.paras, cfg.language
+            if text not in self.splits:
+                self.splits[text] = corpus.load(*text)
+                corpus.count_leaks(self.splits[text])
+            data = train.load_data(cfg, self.splits[text])
+            if data.forest:
+                cli.hint(train.describe_dictionary(cfg, data))
         with hardware.start(cfg.device, cfg.dtype) as machine:  # only runs alike in these pair, so each has its own
             train.check_size(cfg, data, machine)
             where = "{device}-{dtype}".format_map(machine.describe())

@@ -91,9 +91,9 @@ def count_words(paragraphs: Iterable[str]) -> Counter[str]:
 
 
 def report_coverage(forest: Forest, paragraphs: Iterable[str], name: str) -> str:
-    """A line on the share of running words that a forest knows. It warns of one that cannot be meant for this text."""
+    """A line on how much of a text's start a forest knows. It warns of one that cannot be meant for this text."""
     counts: Counter[str] = Counter()
-    for word, count in count_words(islice(paragraphs, 20000)).items():
+    for word, count in count_words(islice(paragraphs, 5000)).items():
         counts[entry(word)] += count
     parent, total = forest["parent"], max(counts.total(), 1)
     lemmas = {lemma for _, lemma in parent.values()}

@@ -22,9 +22,11 @@ import math
 import random
 import sys
 import unicodedata
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -482,55 +484,59 @@ class FactoredEmbedding(ComputedEmbedding):
 
     def lay_out(self, parts: Iterable[Parts]) -> dict[Any, int]:
         """Give each part a row, and store the sparse [V, rows] matrix of weights, by token and by row."""
-        members, weights = defaultdict(list), defaultdict(list)  # part -> the tokens that have it, and their weights
-        for token, own in enumerate(parts):
-            for part, weight in own.items():
-                members[part].append(token)
-                weights[part].append(weight)
+        number: dict[Any, int] = {}  # of each part
+        columns, weights, counts = array("q"), array("d"), []  # flat, since there are millions
+        for own in parts:
+            columns.extend([number.setdefault(part, len(number)) for part in own])
+            weights.extend(own.values())
+            counts.append(len(own))
+        part_ids = torch.frombuffer(columns, dtype=torch.long)
+        token_ids = torch.repeat_interleave(integers(counts))
 
         # Parts of the very same tokens would only ever move together, so they share a row.
-        groups: dict[tuple[int, ...], list[float]] = {}
-        for part, tokens in members.items():
-            own_weights = weights.pop(part)
-            if earlier := groups.get(tuple(tokens)):
-                own_weights = [a + b for a, b in zip(earlier, own_weights, strict=True)]
-            groups[tuple(tokens)] = own_weights
-        order = list(groups)
+        members = iter(token_ids[part_ids.argsort(stable=True)].tolist())
+        groups: dict[tuple[int, ...], int] = {}
+        group_of = [groups.setdefault(tuple(islice(members, n)), len(groups)) for n in part_ids.bincount().tolist()]
+        order = list(range(len(groups)))
         random.Random(0).shuffle(order)  # or the common parts come first, and one thread sums most of the gradient
-        row_of = {group: row for row, group in enumerate(order)}
+        row_of = integers(order).argsort()
+        del members, groups
 
-        token_ids = integers([token for group in groups for token in group])
-        rows = integers([row_of[group] for group in groups]).repeat_interleave(integers([len(g) for g in groups]))
-        values = torch.tensor([weight for own in groups.values() for weight in own], dtype=torch.float, device="cpu")
+        # A token's weight for a row is the sum of those of the row's parts.
+        pairs, place = (integers(group_of)[part_ids] * len(counts) + token_ids).unique(return_inverse=True)
+        values = place.bincount(torch.frombuffer(weights, dtype=torch.double)).float()
+        token_ids, rows = pairs % len(counts), row_of[pairs // len(counts)]
         for name, outputs, inputs in ("bags", token_ids, rows), ("transposed", rows, token_ids):
             by_output, sizes = outputs.argsort(stable=True), outputs.bincount()
             self.layout[f"{name}.columns"] = inputs[by_output]
             self.layout[f"{name}.starts"] = sizes.cumsum(0) - sizes
             self.layout[f"{name}.weights"] = values[by_output]
-        return {part: row_of[tuple(tokens)] for part, tokens in members.items()}
+        return dict(zip(number, row_of[integers(group_of)].tolist(), strict=True))
 
 
 def spelling_of(tokens: Sequence[str]) -> Iterator[Parts]:
     """Each token's runs of 3 to 5 letters, and its first and last one or two, with their weights."""
 
-    def pieces(token: str) -> tuple[list[str], list[tuple[str, str]]]:
-        space, word = shape_of(token)[0], entry_of(token)
+    def runs_of(word: str) -> set[str]:
         marked = f"<{word}>"  # so that a run at the word's edge differs from one inside it
-        runs = {marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)}
-        sizes = [n for n in (1, 2) if n <= len(word)]
-        starts = [("first", token[: len(space) + n]) for n in sizes]  # these keep the space and the case
-        ends = [("last", word[-n:]) for n in sizes]
-        return sorted(runs), starts + ends
+        return {marked[i : i + n] for n in (3, 4, 5) for i in range(len(marked) - n + 1)}
 
+    def edges_of(token: str, word: str) -> list[tuple[str, str]]:
+        space = int(token.startswith(SPACES))
+        sizes = [n for n in (1, 2) if n <= len(word)]
+        starts = [("first", token[: space + n]) for n in sizes]  # these keep the space and the case
+        return starts + [("last", word[-n:]) for n in sizes]
+
+    words = [entry_of(token) for token in tokens]
     count: Counter[Hashable] = Counter()
-    for runs, edges in map(pieces, tokens):
-        count.update([*runs, *edges])
+    for token, word in zip(tokens, words, strict=True):
+        count.update([*runs_of(word), *edges_of(token, word)])
     common = {piece for piece, n in count.items() if n >= SHARED}
     count.clear()
-    for runs, edges in map(pieces, tokens):
-        runs = [run for run in runs if run in common]
+    for token, word in zip(tokens, words, strict=True):
+        runs = sorted(runs_of(word) & common)
         parts: Parts = dict.fromkeys(runs, len(runs) ** -0.5) if runs else {}  # together, as loud as one vector
-        yield parts | {edge: 0.5 for edge in edges if edge in common}
+        yield parts | {edge: 0.5 for edge in edges_of(token, word) if edge in common}
 
 
 # ---- Linking tokens to their roots ----
