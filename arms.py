@@ -52,7 +52,7 @@ STUDY |= dict(optimizer="adamw", lr=6e-4, table_lr=0.0, muon_lr=0.02, beta2=0.99
 STUDY |= dict(weight_decay=0.1, repeat_decay=0.0, batch_size=24, windows="random")
 STUDY |= dict(schedule="onecycle", steps=None, tflops=None, passes=2.0, warmup=200, eval_every=250, patience=5)
 
-SMALL: Values = dict(trunk="modern", n_layer=4, n_head=2, n_embd=64, block_size=128, vocab=12000, rank=16)
+SMALL: Values = dict(trunk="modern", n_layer=4, n_head=2, n_embd=64, block_size=128, vocab=18000, rank=16)
 SMALL |= dict(optimizer="muon", lr=0.02, table_lr=0.03, beta2=0.99, weight_decay=0.0, repeat_decay=0.013)
 SMALL |= dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0)
 
@@ -74,8 +74,8 @@ BASELINE: dict[str, Values] = {
     "tiny": dict(lr=1.5e-3, table_lr=0.02),
 }
 FACTORED: dict[str, Values] = {
-    "small": dict(table_lr=0.012),
-    "large": dict(table_lr=0.006),
+    "small": dict(lr=0.006, table_lr=0.012),
+    "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
