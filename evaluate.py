@@ -35,7 +35,7 @@ from tokenize_words import Outside, Tokenizer
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # train, valid, test or all; by default test, but all of a new file or folder that has no splits
 adapt = False  # also score with a model that learns from each stretch of the text after it has scored it
-adapt_lr = 5e-4  # Adam's rate for that
+adapt_lr = 1e-3  # Adam's rate for that
 arm = ""  # the run's Python file again, if it defines a tokenizer
 device = "auto"  # auto, cpu, cuda[:N] or mps
 

@@ -60,9 +60,8 @@ def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
 def fold(model: nn.Module) -> nn.Module:
     """Add the shared table to the host's rows, and take it away: the host's own layers again, with the same logits."""
     layers = attached(model)
-    if not layers:
-        computed = any(isinstance(module, ComputedEmbedding) for module in model.modules())
-        raise ValueError("no table is attached to this model" + ("; use its table's own fold()" if computed else ""))
+    if not layers and any(isinstance(module, ComputedEmbedding) for module in model.modules()):
+        raise ValueError("this model's table is its embedding, and was not attached; use the table's own fold()")
     for layer in layers:
         if layer.owner is layer:
             layer.rows.copy_(layer.table())
