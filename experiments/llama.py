@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import numpy as np
 import torch
 
 import arms
@@ -30,10 +31,11 @@ from model import FactoredEmbedding, GPTConfig
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = 2000  # use the first N training paragraphs
 vocab = 4000  # of the trained BPE
-tflops = 2.0  # of each run
-rates = "0.003,0.01,0.02"  # to try, with commas between
+tflops = 1.5  # of each run
+rates = "0.001,0.002,0.004"  # to try, with commas between
 seeds = 3  # runs of each, at its best rate
 
+EVERY = 5  # only every fifth held-out paragraph is scored, or scoring would take longer than training
 TRUNK, BATCH, TUNING_SEED = GPTConfig(n_layer=2, n_head=2, n_embd=64, block_size=128, trunk="modern"), 8, 100
 
 
@@ -62,7 +64,9 @@ def run(attached: bool, lr: float, seed: int, budget: float, text: arms.Data, sp
         for name, content in export.tokenizer_files(text.tokenizer, length).items():
             Path(folder, name).write_bytes(content)
         stock, machine = evaluate.Foreign(folder), hardware.Machine(torch.device("cpu"))
-    return evaluate.total_bits(stock, text.streams[split], text.tokenizer.separator, machine) / text.splits[split].chars
+    paragraphs = list(text.splits[split])[::EVERY]
+    ids = np.concatenate([text.tokenizer.encode_paragraph(paragraph) for paragraph in paragraphs])
+    return evaluate.total_bits(stock, ids, text.tokenizer.separator, machine) / sum(len(p) + 1 for p in paragraphs)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
