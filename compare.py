@@ -418,9 +418,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     names = [name.strip() for name in cfg.arms.split(",")]
     require(len(set(names)) == len(names) > 1, "--arms takes two or more different arms, the baseline first")
     require(cfg.seeds > 0 and cfg.jobs >= 0, "--seeds must be above 0, and --jobs 0 or more")
-    require(
-        not cli.split_flags(rest, ["--arm", "--seed", "--resume"])[0], "compare takes --arms and --seeds, and resumes"
-    )
+    for_one_run = cli.split_flags(rest, ["--arm", "--seed", "--resume"])[0]
+    require(not for_one_run, "compare takes --arms and --seeds, and resumes by itself")
     all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
     require(not cfg.tune or TUNING_SEED not in all_seeds, f"seed {TUNING_SEED} is for tuning; choose other seeds")
     constants, chosen = train.read_flags(rest)

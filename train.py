@@ -94,9 +94,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
     optimizers = step.make_optimizers(model, cfg, machine, step.count_passes(model, cfg, n_tokens))
 
     with checkpoint.open_run(cfg, data, model, optimizers, machine) as run:
-        run.log(
-            f"\n--- {data.splits['train'].paragraphs:,} paragraphs ---\n  {data.tokenizer.kind} tokens {n_tokens:,}"
-        )
+        run.log(f"\n--- {data.splits['train'].paragraphs:,} paragraphs ---")
+        run.log(f"  {data.tokenizer.kind} tokens {n_tokens:,}")
         run.log(describe_table(model, cfg))
         if data.forest:
             run.log(f"  dictionary: {describe_dictionary(cfg, data)}")
