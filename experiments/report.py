@@ -245,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
         gaps = {words: claims.contrasts(groups, arm, BASELINE)[ANSWER_FROM] for arm, words in ANSWER.items()}
-        plots.answer(gaps, "English, 10,000 paragraphs, five seeds, 95% intervals", page.with_name("answer.png"))
+        plots.answer(gaps, "English, the cpu preset, five seeds, 95% intervals", page.with_name("answer.png"))
         for name, runs in groups.items():
             stem = "-".join(re.findall(r"[\w.]+", name.replace(",", "").lower()))
             cli.write_text(folder / f"{stem}.log", setting_log(name, runs))
