@@ -279,6 +279,7 @@ def test_jobs_take_the_gpus_in_turn(monkeypatch):
 
 
 def test_the_audit_ends_at_our_own_figures_and_labels_the_others_lossy(flags, gpt2, capsys):
+    flags = [*flags, "--lr=5e-3", "--table_lr=0.02"]  # the audit gives every stream the values of `free`
     published.main([*flags, "--seeds=1", "--out=audit"])
     *steps, last = capsys.readouterr().out.partition("---|\n")[2].splitlines()
     words, bpe = (train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in ("free", "bpe-trained"))
