@@ -322,7 +322,7 @@ def fit_morph(
     kind: str, paragraphs: Iterable[str], size: int, pattern: str, forest: forests.Forest, seed: int
 ) -> Tokenizer:
     most_slots = min(MOST_OPERATORS, (size - len(BYTES)) // 4)
-    morph = Morph.fit(paragraphs, forest, most_slots, KEEP_WHOLE, seed if kind == "morph-shuf" else None)
+    morph = Morph.fit(paragraphs, forest, most_slots, shuffle_seed=seed if kind == "morph-shuf" else None)
     pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so the merges pass it over
     pieces = fit_bpe(map(morph.split, paragraphs), size - len(morph.operators), pattern)
     operators = [character.encode() for character in morph.operators]
@@ -363,8 +363,9 @@ def fit_morfessor(paragraphs: Iterable[str], size: int, pattern: str) -> Tokeniz
     return Segmenting(pattern, fit_bpe(chain.from_iterable(map(cut, paragraphs)), size, pattern), segments)
 
 
-MOST_OPERATORS, KEEP_WHOLE = 300, 0
-PLAIN = {"word": (PIECE, fit_words), "bpe": (r50k_pat_str, fit_gpt2), "bpe-trained": (PIECE_OR_INDENT, fit_bpe)}
+MOST_OPERATORS = 300
+PATTERNS = {"word": PIECE, "lex-v6": PIECE, "lex-v3": PIECE, "bpe": r50k_pat_str}  # the others take PIECE_OR_INDENT
+PLAIN = {"word": fit_words, "bpe": fit_gpt2, "bpe-trained": fit_bpe}
 CONTROLS = {"unigram": fit_unigram, "morfessor": fit_morfessor}
 LEX = {"lex-v6": "v6", "lex-v3": "v3"}
 FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6"}  # the kinds that need a dictionary
@@ -390,11 +391,12 @@ def fit(
     check(kind, vocab_size)
     if isinstance(paragraphs, Iterator):  # they are read more than once
         paragraphs = list(paragraphs)
-    size, pattern = vocab_size - 1, PLAIN[kind][0] if kind in PLAIN else PIECE if kind in LEX else PIECE_OR_INDENT
+    size = vocab_size - 1  # the separator comes last
+    pattern = PATTERNS.get(kind, PIECE_OR_INDENT)
     if any("\u200c" in paragraph or "\u200d" in paragraph for paragraph in paragraphs):
         pattern = pattern.replace(LETTERS, JOINED_LETTERS)
     if kind in PLAIN:
-        return Tokenizer(kind, pattern, PLAIN[kind][1](paragraphs, size, pattern))
+        return Tokenizer(kind, pattern, PLAIN[kind](paragraphs, size, pattern))
     if kind in CONTROLS:
         return CONTROLS[kind](paragraphs, size, pattern)
     forest = dictionary if isinstance(dictionary, dict) else build_dictionary.find(FOREST_OF[kind], str(dictionary))

@@ -142,7 +142,7 @@ def test_a_runs_name_changes_with_its_dictionary_and_its_tokenizers_code(change,
     if change == "dictionary":
         forests.save({"parent": forest["parent"] | {"walked": ["verb.ptcp", "walk"]}}, Path("forest.json"))
     else:
-        monkeypatch.setitem(tokenize_words.PLAIN, "word", (r"\s?\S+|\s", tokenize_words.fit_words))
+        monkeypatch.setitem(tokenize_words.PATTERNS, "word", r"\s?\S+|\s")
         monkeypatch.setattr(checkpoint, "fingerprint", checkpoint.fingerprint.__wrapped__)
     assert name() != before
 

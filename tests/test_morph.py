@@ -84,7 +84,8 @@ def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed):
     for _ in range(5000):
         text = "".join(rng.choice(cases)(rng.choice(bits)) + rng.choice(["", " "]) for _ in range(rng.randrange(6)))
         assert other.join(morph.split(text)) == text
-        assert other.join(text + rng.choice(morph.operators)) is not None  # as a sample may end
+        sampled = other.join(morph.split(text) + " " + morph.operators[0])  # an operator with no word before it
+        assert sampled.startswith(text + " <") and sampled.endswith(">")
 
 
 def test_nothing_is_learned_from_forms_that_only_the_dictionary_has(morph):

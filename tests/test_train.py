@@ -218,13 +218,12 @@ def test_a_nan_loss_ends_in_one_line_and_leaves_a_sound_checkpoint(flags, tmp_pa
     assert all(np.isfinite(array).all() for array in np.load("run/checkpoint.npz").values())
 
 
-@pytest.mark.parametrize(
-    "path", sorted({*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")}), ids=lambda path: path.stem
-)
+SCRIPTS = [path for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")] if b"def main(" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("path", sorted(SCRIPTS), ids=lambda path: path.stem)
 def test_help_lists_every_constant_with_its_default(path, capsys):
     module = importlib.import_module(path.stem)
-    if not hasattr(module, "main"):
-        return
     with pytest.raises(SystemExit):
         module.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
