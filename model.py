@@ -688,7 +688,7 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         vocab_size = len(table)
-        chunk = 256 if h.is_cpu else 4096
+        chunk = 512 // dtype.itemsize if h.is_cpu else 4096
         weight = table.to(dtype)
         if vocab_size % 8:  # tensor cores want a multiple of 8
             weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
@@ -699,16 +699,16 @@ class HeadLoss(torch.autograd.Function):
             right = torch.arange(len(y), device=y.device), y.clamp(min=0)
             logits = x @ weight.T  # [chunk, V]
             logits[:, vocab_size:].fill_(-math.inf)  # the added columns get no probability
-            top, own = logits.amax(-1).to(loss.dtype), logits[right]
-            p = torch.softmax(logits, -1, dtype=dtype, out=logits)  # sums in fp32, and rounds once
-            log_sum = top - p.amax(-1).to(loss.dtype).log()  # from the largest p, which cannot underflow
+            own = logits[right]
+            p, total, log_sum = exponentiate(logits)  # the softmax is p / total
             loss = loss + ((log_sum - own) * real[:, 0]).sum()
-            grad = p.index_put_(right, p[right] - 1)  # on a CPU, scatter would copy all of p to fp32 and back
-            grad_h.append(grad @ weight * real)
+            grad = p.index_put_(right, p[right] - total)  # on a CPU, scatter would copy all of p to fp32 and back
+            scale = real / total[:, None]  # cheaper to apply to [chunk, d] than to [chunk, V]
+            grad_h.append(grad @ weight * scale)
             if dtype == table.dtype:
-                grad_table.addmm_(grad.T, x * real)
+                grad_table.addmm_(grad.T, x * scale)
             else:  # multiply in low precision, but sum in full
-                grad_table += grad.T @ (x * real)
+                grad_table += grad.T @ (x * scale)
         return loss / (targets >= 0).sum().clamp(min=1), torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size]
 
     @staticmethod
@@ -727,6 +727,19 @@ class HeadLoss(torch.autograd.Function):
             grad_h, grad_table = grad_logits @ table, grad_logits.T @ h
         scale = grad / real.sum().clamp(min=1)
         return scale * grad_h, scale * grad_table, None, None
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In place: a multiple of each row's softmax, its sum, and the row's logsumexp."""
+    top = logits.amax(-1)
+    if logits.is_cpu and logits.dtype == torch.float32:  # where exp2 takes half the time of exp
+        log2_e = math.log2(math.e)
+        p = torch.add(-log2_e * top[:, None], logits, alpha=log2_e, out=logits).exp2_()
+        total = p.sum(-1)
+        return p, total, top + total.log()
+    p = torch.softmax(logits, -1, dtype=logits.dtype, out=logits)  # sums in fp32, and rounds once
+    full = torch.promote_types(p.dtype, torch.float32)
+    return p, torch.ones_like(top), top.to(full) - p.amax(-1).to(full).log()  # the largest p cannot underflow
 
 
 class BagSum(torch.autograd.Function):
