@@ -160,12 +160,13 @@ def find(name: str) -> Arm:
 
 
 def values(preset: str, arm: str, tflops: float | None = None) -> Values:
-    """What a preset gives an arm. With eight times its budget, `small` is twice as wide."""
+    """What a preset gives an arm. With 16 times its budget, `small` is twice as wide and twice as deep."""
     require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
     found = STUDY | PRESETS[preset] | find(arm).tuned.get(preset, {})
     if preset == "small" and tflops and found["tflops"] < tflops < math.inf:
-        n_head = int(found["n_head"] * (tflops / found["tflops"]) ** (1 / 3) + 0.25)
-        found |= dict(n_head=n_head, n_embd=n_head * found["n_embd"] // found["n_head"])
+        n_head = round(found["n_head"] * (tflops / found["tflops"]) ** 0.25)
+        if n_head > found["n_head"]:
+            found |= dict(n_head=n_head, n_embd=32 * n_head, n_layer=2 * n_head, block_size=256, batch_size=8)
     return found
 
 

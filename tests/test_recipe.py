@@ -94,13 +94,15 @@ def test_every_preset_is_a_valid_config_for_every_arm(preset):
         assert vars(train.configure([f"--preset={preset}", f"--arm={arm}"])).keys() >= arms.values(preset, arm).keys()
 
 
-def test_a_larger_budget_widens_small_unless_the_user_gives_a_shape():
+def test_a_larger_budget_grows_small_unless_the_user_gives_a_shape():
     def shape(*flags):
         cfg = train.configure(["--preset=small", *flags])
-        return cfg.n_embd, cfg.n_head
+        return cfg.n_layer, cfg.n_embd, cfg.n_head, cfg.batch_size, cfg.block_size
 
-    assert [shape(f"--tflops={n}") for n in (0.2, 25, 50, 100, 200)] == [(64, 2), (64, 2), (64, 2), (96, 3), (128, 4)]
-    assert shape("--tflops=100", "--n_embd=80") == (80, 2)
+    assert shape("--tflops=0.2") == shape() == shape("--tflops=50") == (4, 64, 2, 16, 128)
+    assert shape("--tflops=100") == (6, 96, 3, 8, 256) and shape("--tflops=400") == (8, 128, 4, 8, 256)
+    assert shape("--tflops=100", "--n_embd=80") == (4, 80, 2, 16, 128)
+    assert shape("--tflops=100", "--n_layer=3") == (3, 96, 3, 8, 256)
 
 
 @pytest.mark.parametrize(("per_pass", "cap"), [(0.2, None), (100, 0.5)])
