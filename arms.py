@@ -74,7 +74,7 @@ BASELINE: dict[str, Values] = {
     "tiny": dict(lr=1.5e-3, table_lr=0.02),
 }
 FACTORED: dict[str, Values] = {
-    "small": dict(lr=0.006, table_lr=0.012),
+    "small": dict(vocab=30000, rank=4, lr=0.006, table_lr=0.012),
     "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
