@@ -135,7 +135,9 @@ def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
 
 MOST_SLOTS = 300  # that are made from changes of spelling
 MOST_SHARED = 0.03  # two changes that apply to more of the same lemmas are two meanings
-ALIKE = 0.95  # the least sum of two cosines, of edges and of neighbours, at which a change joins a slot
+ALIKE = 0.9  # the least likeness at which a change joins a slot: the cosine of their neighbours, plus these two
+EDGE_WEIGHT = 0.7  # times the cosine of their edges
+SIZE_WEIGHT = 0.1  # times the logarithm of how much larger the slot is. A model pays more for a split than for a mix
 CONTEXTS = 200  # kinds of neighbour on each side
 
 
@@ -183,16 +185,14 @@ def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str]) -> n
     kind = {word: word if word in common else without_accents(word)[-2:] for word in counts}  # or else its ending
     kinds = Counter(kind[word] for word in counts.elements())
     column = {name: i for i, (name, _) in enumerate(kinds.most_common(CONTEXTS))}
-    seen: Counter[tuple[int, int]] = Counter()
-    for paragraph in paragraphs:
-        for before, after in pairwise(paragraph):
-            if after in row_of and kind[before] in column:
-                seen[row_of[after], column[kind[before]]] += 1
-            if before in row_of and kind[after] in column:
-                seen[row_of[before], CONTEXTS + column[kind[after]]] += 1
+    seen: dict[tuple[int, int], float] = defaultdict(float)
+    for (before, after), count in Counter(chain.from_iterable(map(pairwise, paragraphs))).items():
+        for form, neighbour, side in (after, before, 0), (before, after, CONTEXTS):
+            if form in row_of and kind[neighbour] in column:  # a common form must not speak for its whole row
+                seen[row_of[form], side + column[kind[neighbour]]] += count / counts[form] ** 0.6
     table = np.zeros((n_rows, 2 * CONTEXTS), np.float32)
-    for place, count in seen.items():
-        table[place] = count
+    for place, weight in seen.items():
+        table[place] = weight
     usual = table.sum(0) / max(table.sum(), 1)
     return np.sqrt((table + 10 * usual) / (table.sum(1, keepdims=True) + 10)) - np.sqrt(usual)  # rare rows are near 0
 
@@ -214,16 +214,18 @@ def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[s
     slot_edges: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(MOST_SLOTS, np.float32))  # its count in each slot
     squares = np.full(MOST_SLOTS, 1e-9)  # of the length of each slot's vector of edges
     slot_neighbours = np.zeros((MOST_SLOTS, 2 * CONTEXTS), np.float32)
+    sizes = np.zeros(MOST_SLOTS)  # in forms
     slots_by_lemma: dict[str, set[int]] = defaultdict(set)
     found = {}
     for (change, forms), own in zip(changes, neighbours, strict=True):
         edges = Counter(edge for form in forms for edge in edges_of(form, change))
         products = np.sum([count * slot_edges[edge] for edge, count in edges.items()], 0)
-        likeness = products / math.hypot(*edges.values()) / np.sqrt(squares)
+        likeness = EDGE_WEIGHT * products / math.hypot(*edges.values()) / np.sqrt(squares)
         if (length := np.linalg.norm(own)) > 1e-4:
-            likeness += slot_neighbours @ own / (np.linalg.norm(slot_neighbours, axis=1) + 1e-9) / (length + 0.05)
+            likeness += slot_neighbours @ own / (np.linalg.norm(slot_neighbours, axis=1) + 1e-9) / (length + 0.01)
         else:  # the text does not have these forms
-            likeness += 0.45
+            likeness += 0.55
+        likeness += SIZE_WEIGHT * np.log((sizes + 1) / len(forms)).clip(0)
         likeness[len(names) :] = -1
         for slot, shared in Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]]).items():
             if shared > MOST_SHARED * len(forms):
@@ -237,6 +239,7 @@ def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[s
             continue
         squares[slot] += 2 * products[slot] + sum(count * count for count in edges.values())
         slot_neighbours[slot] += len(forms) * own
+        sizes[slot] += len(forms)
         for edge, count in edges.items():
             slot_edges[edge][slot] += count
         for form in forms:

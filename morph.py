@@ -34,6 +34,9 @@ TO_SPLIT = regex.compile(rf"({WORD}|[{RESERVED}])")
 TO_JOIN = regex.compile(rf"({WORD}[\ue001-\ue3ff]?|\ue000[{RESERVED}]|[{RESERVED}])")
 LONGEST_WORD = 64
 ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
+FORM_ENDING = 8  # the same of a form, to read it by analogy
+SHORTEST_STEM = 3  # that an analogy may leave
+RARE = 20  # a word that the dictionary lacks is read like a new one, unless the text has it more often than this
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
 
@@ -131,6 +134,7 @@ class Morph:
     readings: dict[str, str]  # each form of the training text -> what `split` writes for it
     lemmas: dict[str, int]  # each lemma of the training text -> how often its forms occur
     changes: list[list[Any]]  # [a change's four parts, its slot, the number of its lemmas]
+    analogies: Rules  # a form's ending -> [the letters to cut, the lemma's letters and an operator], or two blanks
     shuffle_seed: int | None = None  # the null: each lemma has a permutation of the operators of its own
 
     def __post_init__(self) -> None:
@@ -196,10 +200,15 @@ class Morph:
         return start[1][::-1] + lemma[len(start[0]) : len(lemma) - len(end[0])] + end[1]
 
     def guess(self, form: str) -> str:
-        """Read a new form as the likeliest known lemma and slot that spell it, or else leave it as it is."""
+        """Read a new form as the likeliest known lemma and slot that spell it, or else as forms that end like it."""
         if form in self.lemmas or len(form) > LONGEST_WORD:
             return form
         for _, lemma, slot in sorted(self.candidates(form), reverse=True):
+            if self.spell(lemma, slot) == form:
+                return lemma + self.operator_of(lemma, slot)
+        cut, add = find_rule(self.analogies, form, FORM_ENDING) or ("", "")
+        if add and len(form) - len(cut) >= SHORTEST_STEM:
+            lemma, slot = form.removesuffix(cut) + add[:-1], ord(add[-1]) - FIRST_OPERATOR
             if self.spell(lemma, slot) == form:
                 return lemma + self.operator_of(lemma, slot)
         return form
@@ -245,7 +254,7 @@ class Morph:
         """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole."""
         if isinstance(paragraphs, str) or (forest and "parent" not in forest):
             raise ValueError('fit takes a list of paragraphs, and a forest {"parent": {"mice": ["plural", "mouse"]}}')
-        counts, links = read_words(paragraphs, forest.get("parent", {}))
+        counts, links = read_words(paragraphs, forest)
         slot_counts: Counter[str] = Counter()
         for form, (name, _) in links.items():
             slot_counts[name] += counts[form]
@@ -261,6 +270,9 @@ class Morph:
                 paradigms[name].setdefault(lemma, form)
 
         end_rules, start_rules, changes = [], [], []
+        examples = {
+            form: (form, "", "") for form in counts
+        }  # for the analogies. A word that stays whole has a vote too
         for slot, forms in enumerate(paradigms.values()):
             found = {lemma: change_of(lemma, form) for lemma, form in forms.items()}
             end_rules.append(learn_rules([(lemma, c.end_cut, c.end_add) for lemma, c in found.items()], ENDING))
@@ -269,14 +281,19 @@ class Morph:
             for change, count in Counter(found.values()).items():
                 if count > 1 or len(found) < 10:  # among many, a change of one lemma alone is an irregularity
                     changes.append([*change, slot, count])
+            for lemma, form in forms.items():
+                kept = shared_start(lemma, form)
+                examples[form] = form, form[kept:], lemma[kept:] + chr(FIRST_OPERATOR + slot)
+        analogies = learn_rules(examples.values(), FORM_ENDING)
 
-        morph = cls(slots, end_rules, start_rules, [{} for _ in slots], {}, dict(lemmas), changes, shuffle_seed)
+        irregular: list[dict[str, str]] = [{} for _ in slots]
+        morph = cls(slots, end_rules, start_rules, irregular, {}, dict(lemmas), changes, analogies, shuffle_seed)
         whole = {form for form, _ in counts.most_common(keep)}
         morph.readings = {form: form for form in counts}
         for slot, forms in enumerate(paradigms.values()):
             for lemma, form in forms.items():
                 if morph.spell(lemma, slot) != form:
-                    morph.irregular[slot][lemma] = form
+                    irregular[slot][lemma] = form
                 if form not in whole:
                     morph.readings[form] = lemma + morph.operator_of(lemma, slot)
         return cls.from_json(morph.to_json())
@@ -307,24 +324,31 @@ def is_reserved(word: str) -> bool:
     return 0 <= ord(word[0]) - ord(ESCAPE) <= MAX_SLOTS
 
 
-def read_words(paragraphs: Iterable[str], parent: Mapping[str, Any]) -> tuple[Counter[str], dict[str, tuple[str, str]]]:
-    """The forms of a text with their counts, and the (slot, lemma) of those that a dictionary links."""
+def read_words(paragraphs: Iterable[str], forest: Mapping[str, Any]) -> tuple[Counter[str], dict[str, tuple[str, str]]]:
+    """The forms of a text with their counts, and the (slot, lemma) of those that a dictionary links.
+
+    Where a dictionary lists its roots too, the rare forms that it does not know are left out.
+    """
+    parent, roots = forest.get("parent", {}), set(forest.get("roots", ()))
     words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
     composed, decomposed = (sum(unicodedata.is_normalized(kind, word) for word in words) for kind in ("NFC", "NFD"))
     kind: Any = "NFD" if decomposed > composed else "NFC"  # a lemma is spelled as the text would spell it
     counts: Counter[str] = Counter()
-    links = {}
+    links, known = {}, set()
     for word, count in words.items():
         form = lower(word)
         if len(form) > LONGEST_WORD or not is_word(form):
             continue
         counts[form] += count
-        link = parent.get(unicodedata.normalize("NFC", form)) or parent.get(unicodedata.normalize("NFC", word.lower()))
+        entry, other_entry = unicodedata.normalize("NFC", form), unicodedata.normalize("NFC", word.lower())
+        link = parent.get(entry) or parent.get(other_entry)
+        if link or not roots or entry in roots or other_entry in roots:
+            known.add(form)
         if link:
             lemma = unicodedata.normalize(kind, lower(link[1]))
             if lemma != form and len(lemma) <= LONGEST_WORD and is_word(lemma):
                 links[form] = link[0], lemma
-    return counts, links
+    return Counter({form: count for form, count in counts.items() if form in known or count > RARE}), links
 
 
 def is_word(text: str) -> bool:

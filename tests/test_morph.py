@@ -61,7 +61,8 @@ def shown(morph, text):
         ("sadussa", "satu<in>"),  # the next three have never been seen
         ("Dimakan", "Makan<pass>"),
         ("gefragt", "fragen<ptcp>"),
-        ("tuntemattomassa", "tuntemattomassa"),
+        ("Kaupassa", "Kaupa<in>"),  # nor has its lemma, so it is read as words that end like it
+        ("tuntematon", "tuntematon"),
     ],
 )
 def test_a_word_is_its_lemma_in_its_own_case_and_an_operator(morph, word, split):
@@ -91,6 +92,18 @@ def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed):
 def test_nothing_is_learned_from_forms_that_only_the_dictionary_has(morph):
     wider = {"parent": FOREST["parent"] | {"meni": ["pl", "satu"], "autossa": ["other", "auto"]}}
     assert Morph.fit(TEXT, wider).to_json() == morph.to_json()
+
+
+def test_a_rare_word_that_the_dictionary_lacks_is_read_as_it_will_be_in_new_text():
+    forest = FOREST | {"roots": ["talo", "kissa"]}
+    morph = Morph.fit([*TEXT, "kissa lahossa", *["Vanessa"] * 21], forest)
+    assert shown(morph, "kissa lahossa metsässä Vanessa") == "kissa laho<in> metsä<in> Vanessa"
+
+
+def test_the_null_shuffles_the_operators_of_new_lemmas_too():
+    morph = Morph.fit(TEXT, FOREST, shuffle_seed=0)
+    split = [morph.split(f"{start}{middle}hossa") for start in "bcdfg" for middle in "aeiou"]
+    assert {word[-3:-1] for word in split} == {"ho"} and len({word[-1] for word in split}) > 2
 
 
 def test_an_operator_that_spells_no_word_is_written_out(morph):
@@ -154,7 +167,7 @@ def test_a_morph_run_resumes_samples_and_exports_with_plain_text_in_and_out(flag
     ids = torch.tensor([ours.encode(" objects are called")])
     assert_close(generate.model(ids).logits, model(ids), atol=2e-5, rtol=0)
     assert generate("The objects", max_new_tokens=9)[0]["generated_text"].startswith("The objects")
-    with pytest.raises(Exception):  # noqa: B017, and never raw text read as if it were split
+    with pytest.raises(ValueError):  # and never raw text read as if it were split
         transformers.AutoTokenizer.from_pretrained("hf", trust_remote_code=False)("objects")
 
 
