@@ -79,6 +79,7 @@ FACTORED: dict[str, Values] = {
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
+MORPH_FACTORED = FACTORED | {"small": FACTORED["small"] | dict(vocab=SMALL["vocab"])}  # the tokens of `morph`
 
 
 # ---- Tables ----
@@ -141,7 +142,7 @@ ARMS = {
     "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", FACTORED),
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
     "morph": Arm("morph", free, "v6", BASELINE),
-    "morph-best": Arm("morph", factored, "v6", FACTORED),
+    "morph-best": Arm("morph", factored, "v6", MORPH_FACTORED),
     "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE),
     "unigram": Arm("unigram", tuned=BASELINE),
     "morfessor": Arm("morfessor", tuned=BASELINE),

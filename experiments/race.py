@@ -3,7 +3,8 @@
     python experiments/race.py --data=PATH
 
 The peer is a compiled GPT-2 under AdamW, with all the values that the cpu preset has tuned for the baseline, over our
-tokens. Then ours trains at each budget, with its whole schedule. Times leave out compiling and scoring.
+tokens. Then ours trains at each budget, with its whole schedule, until it has passed the peer. Times leave out
+compiling and scoring.
 """
 
 import json
@@ -30,7 +31,7 @@ import train
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
 tflops = 25.0  # the peer's budget
-budgets = "6,9"  # ours, in TFLOPs, with commas between
+budgets = "5,7,10,14"  # ours, in TFLOPs, from the smallest, with commas between
 device = "auto"  # auto, cpu, cuda[:N] or mps
 dtype = "auto"  # fp32 or bf16, for both
 
@@ -78,14 +79,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         curve = {}
         for cfg in ours:
             model = arms.build_model(cfg, text).to(machine.device)
-            optimizers = step.make_optimizers(
-                model, cfg, machine, step.count_passes(model, cfg, len(text.streams["train"]))
-            )
-            seconds, score = race(
-                model, optimizers, step.make_step(model, optimizers, cfg, machine), cfg, text, machine
-            )
+            passes = step.count_passes(model, cfg, len(text.streams["train"]))
+            optimizers = step.make_optimizers(model, cfg, machine, passes)
+            update = step.make_step(model, optimizers, cfg, machine)
+            seconds, score = race(model, optimizers, update, cfg, text, machine)
             curve[seconds] = score
             print(f"  ours  {cfg.tflops:5g} TFLOPs {seconds:7.1f} s  valid bits/char {score:.4f}", flush=True)
+            if score <= goal:
+                break
     if needed := stats.compute_to_reach(goal, curve):
         print(f"ours reaches the peer's score in {needed / their_seconds:.2f} of its time, between measured points")
     else:

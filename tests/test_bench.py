@@ -82,6 +82,14 @@ def test_the_race_trains_both_and_reads_nothing_beyond_its_points(data, capsys, 
     assert peer.split()[:2] == ["peer", "0.008"] and ours.split()[:2] == ["ours", "0.02"] and "other --budgets" in last
 
 
+def test_the_race_stops_once_past_the_peer_and_reads_the_time_between_two_points(data, capsys, monkeypatch):
+    outcomes = iter([(100, 2.0), (10, 2.1), (40, 1.9)])  # seconds and score: the peer's, then ours
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    monkeypatch.setattr(race, "race", lambda *arguments: next(outcomes))
+    race.main([f"--data={data}", "--paras=100", "--budgets=1,4,16", "--device=cpu"])
+    assert "in 0.20 of its time" in capsys.readouterr().out
+
+
 def test_the_llama_is_compared_at_each_arms_best_rate(data, capsys):
     llama.main([f"--data={data}", "--vocab=400", "--tflops=0.006", "--rates=1e-9,0.01", "--seeds=1"])
     *lines, gap = capsys.readouterr().out.splitlines()
