@@ -688,7 +688,7 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         vocab_size = len(table)
-        chunk = 512 // dtype.itemsize if h.is_cpu else 4096
+        chunk = 256 if h.is_cpu else 4096
         weight = table.to(dtype)
         if vocab_size % 8:  # tensor cores want a multiple of 8
             weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
