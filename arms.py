@@ -166,7 +166,7 @@ def values(preset: str, arm: str, tflops: float | None = None) -> Values:
     found = STUDY | PRESETS[preset] | find(arm).tuned.get(preset, {})
     if preset == "small" and tflops and found["tflops"] < tflops < math.inf:
         n_head = round(found["n_head"] * (tflops / found["tflops"]) ** 0.25)
-        if n_head > found["n_head"]:
+        if n_head > found["n_head"]:  # the context doubles, and a step keeps its 2,048 tokens
             found |= dict(n_head=n_head, n_embd=32 * n_head, n_layer=2 * n_head, block_size=256, batch_size=8)
     return found
 

@@ -135,9 +135,12 @@ def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
 
 MOST_SLOTS = 300  # that are made from changes of spelling
 MOST_SHARED = 0.03  # two changes that apply to more of the same lemmas are two meanings
-ALIKE = 0.9  # the least likeness at which a change joins a slot: the cosine of their neighbours, plus these two
-EDGE_WEIGHT = 0.7  # times the cosine of their edges
-SIZE_WEIGHT = 0.1  # times the logarithm of how much larger the slot is. A model pays more for a split than for a mix
+# A change's likeness to a slot is the cosine of their neighbours, plus EDGE_WEIGHT times the cosine of their edges,
+# plus SIZE_WEIGHT times the logarithm of how many times larger the slot is. Large slots are preferred because a model
+# loses more when one meaning has two slots than when one slot has two meanings.
+EDGE_WEIGHT, SIZE_WEIGHT = 0.7, 0.1
+ALIKE = 0.9  # the least likeness at which a change joins a slot
+UNSEEN_COSINE = 0.55  # stands in for the cosine of the neighbours, where the text has none of a change's forms
 CONTEXTS = 200  # kinds of neighbour on each side
 
 
@@ -188,8 +191,9 @@ def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str]) -> n
     seen: dict[tuple[int, int], float] = defaultdict(float)
     for (before, after), count in Counter(chain.from_iterable(map(pairwise, paragraphs))).items():
         for form, neighbour, side in (after, before, 0), (before, after, CONTEXTS):
-            if form in row_of and kind[neighbour] in column:  # a common form must not speak for its whole row
-                seen[row_of[form], side + column[kind[neighbour]]] += count / counts[form] ** 0.6
+            if form in row_of and kind[neighbour] in column:
+                damping = counts[form] ** 0.6  # or the neighbours of one common form would drown the rest of its row
+                seen[row_of[form], side + column[kind[neighbour]]] += count / damping
     table = np.zeros((n_rows, 2 * CONTEXTS), np.float32)
     for place, weight in seen.items():
         table[place] = weight
@@ -214,7 +218,7 @@ def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[s
     slot_edges: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(MOST_SLOTS, np.float32))  # its count in each slot
     squares = np.full(MOST_SLOTS, 1e-9)  # of the length of each slot's vector of edges
     slot_neighbours = np.zeros((MOST_SLOTS, 2 * CONTEXTS), np.float32)
-    sizes = np.zeros(MOST_SLOTS)  # in forms
+    sizes = np.zeros(MOST_SLOTS)  # how many forms each slot has
     slots_by_lemma: dict[str, set[int]] = defaultdict(set)
     found = {}
     for (change, forms), own in zip(changes, neighbours, strict=True):
@@ -223,8 +227,8 @@ def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[s
         likeness = EDGE_WEIGHT * products / math.hypot(*edges.values()) / np.sqrt(squares)
         if (length := np.linalg.norm(own)) > 1e-4:
             likeness += slot_neighbours @ own / (np.linalg.norm(slot_neighbours, axis=1) + 1e-9) / (length + 0.01)
-        else:  # the text does not have these forms
-            likeness += 0.55
+        else:
+            likeness += UNSEEN_COSINE
         likeness += SIZE_WEIGHT * np.log((sizes + 1) / len(forms)).clip(0)
         likeness[len(names) :] = -1
         for slot, shared in Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]]).items():

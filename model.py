@@ -730,7 +730,7 @@ class HeadLoss(torch.autograd.Function):
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """In place: a multiple of each row's softmax, its sum, and the row's logsumexp."""
+    """Overwrite the logits with p. Returns p, total and each row's logsumexp, where the softmax is p / total."""
     top = logits.amax(-1)
     if logits.is_cpu and logits.dtype == torch.float32:  # where exp2 takes half the time of exp
         log2_e = math.log2(math.e)

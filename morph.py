@@ -34,8 +34,8 @@ TO_SPLIT = regex.compile(rf"({WORD}|[{RESERVED}])")
 TO_JOIN = regex.compile(rf"({WORD}[\ue001-\ue3ff]?|\ue000[{RESERVED}]|[{RESERVED}])")
 LONGEST_WORD = 64
 ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
-FORM_ENDING = 8  # the same of a form, to read it by analogy
-SHORTEST_STEM = 3  # that an analogy may leave
+FORM_ENDING = 8  # the letters of a new word that an analogy may look at
+SHORTEST_STEM = 3  # an analogy must leave at least this many letters of the word
 RARE = 20  # a word that the dictionary lacks is read like a new one, unless the text has it more often than this
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
@@ -101,6 +101,19 @@ def learn_rules(examples: Iterable[tuple[str, str, str]], reach: int) -> Rules:
     return rules
 
 
+def learn_analogies(words: Iterable[str], paradigms: Iterable[Mapping[str, str]]) -> Rules:
+    """For each ending of a word, how most such words are split: `ssa` is cut, and the inessive's operator is added.
+
+    `paradigms` has a {lemma: form} for each slot. A word that is in none of them votes to cut and add nothing.
+    """
+    examples = {word: (word, "", "") for word in words}
+    for slot, forms in enumerate(paradigms):
+        for lemma, form in forms.items():
+            kept = shared_start(lemma, form)
+            examples[form] = form, form[kept:], lemma[kept:] + chr(FIRST_OPERATOR + slot)
+    return learn_rules(examples.values(), FORM_ENDING)
+
+
 def find_rule(rules: Rules, lemma: str, reach: int) -> list[str] | None:
     """The rule for the lemma's longest known ending."""
     for start in range(max(len(lemma) - reach, 0), len(lemma) + 1):
@@ -134,7 +147,7 @@ class Morph:
     readings: dict[str, str]  # each form of the training text -> what `split` writes for it
     lemmas: dict[str, int]  # each lemma of the training text -> how often its forms occur
     changes: list[list[Any]]  # [a change's four parts, its slot, the number of its lemmas]
-    analogies: Rules  # a form's ending -> [the letters to cut, the lemma's letters and an operator], or two blanks
+    analogies: Rules  # a word's ending -> [the letters to cut, the lemma's ending and an operator to add]
     shuffle_seed: int | None = None  # the null: each lemma has a permutation of the operators of its own
 
     def __post_init__(self) -> None:
@@ -200,7 +213,10 @@ class Morph:
         return start[1][::-1] + lemma[len(start[0]) : len(lemma) - len(end[0])] + end[1]
 
     def guess(self, form: str) -> str:
-        """Read a new form as the likeliest known lemma and slot that spell it, or else as forms that end like it."""
+        """Read a new form as the likeliest known lemma and slot that spell it.
+
+        If there are none, split it as the training words with its ending are split. Failing that, leave it whole.
+        """
         if form in self.lemmas or len(form) > LONGEST_WORD:
             return form
         for _, lemma, slot in sorted(self.candidates(form), reverse=True):
@@ -270,9 +286,6 @@ class Morph:
                 paradigms[name].setdefault(lemma, form)
 
         end_rules, start_rules, changes = [], [], []
-        examples = {
-            form: (form, "", "") for form in counts
-        }  # for the analogies. A word that stays whole has a vote too
         for slot, forms in enumerate(paradigms.values()):
             found = {lemma: change_of(lemma, form) for lemma, form in forms.items()}
             end_rules.append(learn_rules([(lemma, c.end_cut, c.end_add) for lemma, c in found.items()], ENDING))
@@ -281,10 +294,7 @@ class Morph:
             for change, count in Counter(found.values()).items():
                 if count > 1 or len(found) < 10:  # among many, a change of one lemma alone is an irregularity
                     changes.append([*change, slot, count])
-            for lemma, form in forms.items():
-                kept = shared_start(lemma, form)
-                examples[form] = form, form[kept:], lemma[kept:] + chr(FIRST_OPERATOR + slot)
-        analogies = learn_rules(examples.values(), FORM_ENDING)
+        analogies = learn_analogies(counts, paradigms.values())
 
         irregular: list[dict[str, str]] = [{} for _ in slots]
         morph = cls(slots, end_rules, start_rules, irregular, {}, dict(lemmas), changes, analogies, shuffle_seed)

@@ -212,6 +212,13 @@ def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
     assert len({slots[form] for form in lemma_of}) == 1 and slots["talosta"] == slots["kalasta"] != slots["talossa"]
 
 
+@pytest.mark.parametrize(("n_lemmas", "joins"), [(1, False), (25, True)])
+def test_a_change_that_is_little_like_a_slot_joins_it_only_if_the_slot_is_large(n_lemmas, joins):
+    lemmas = [f"k{vowel}{consonant}a" for vowel in "aeiou" for consonant in "lmrst"][:n_lemmas]
+    slots = build_dictionary.slots_from_spelling({lemma + "an": lemma for lemma in lemmas} | {"taloon": "talo"}, [])
+    assert (slots["taloon"] == slots["kalaan"]) == joins
+
+
 @pytest.mark.parametrize(
     ("language", "source", "text", "links"),
     [
