@@ -134,12 +134,11 @@ def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
 # ---- From readings to a forest ----
 
 MOST_SLOTS = 300  # that are made from changes of spelling
-MOST_SHARED = 0.03  # two changes that apply to more of the same lemmas are two meanings
-# A change's likeness to a slot is the cosine of their neighbours, plus EDGE_WEIGHT times the cosine of their edges,
-# plus SIZE_WEIGHT times the logarithm of how many times larger the slot is. Large slots are preferred because a model
-# loses more when one meaning has two slots than when one slot has two meanings.
-EDGE_WEIGHT, SIZE_WEIGHT = 0.7, 0.1
-ALIKE = 0.9  # the least likeness at which a change joins a slot
+# A change's likeness to a slot is the cosine of their neighbours, and three more terms with these weights.
+EDGE_WEIGHT = 0.4  # plus the cosine of their edges
+SIZE_WEIGHT = 0.07  # plus the log of how much larger the slot is: a meaning in two slots costs more than the reverse
+CLASH_WEIGHT = 0.7  # less the share of its lemmas that have a form in the slot already
+ALIKE = 0.7  # the least likeness at which a change joins a slot
 UNSEEN_COSINE = 0.55  # stands in for the cosine of the neighbours, where the text has none of a change's forms
 CONTEXTS = 200  # kinds of neighbour on each side
 
@@ -201,55 +200,86 @@ def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str]) -> n
     return np.sqrt((table + 10 * usual) / (table.sum(1, keepdims=True) + 10)) - np.sqrt(usual)  # rare rows are near 0
 
 
-def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str]) -> dict[str, str]:
+class Forms(NamedTuple):
+    """The forms that one change of spelling makes."""
+
+    forms: list[str]
+    lemmas: list[str]
+    edges: Counter[str]
+    neighbours: np.ndarray
+    use: float  # in the text, with a common form weighed down
+
+
+class Slots:
+    """For each slot, sums over the forms that are in it."""
+
+    def __init__(self) -> None:
+        self.sizes = np.zeros(MOST_SLOTS)
+        self.edges: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(MOST_SLOTS))  # an edge's count in each slot
+        self.edge_squares = np.zeros(MOST_SLOTS)  # the squared length of each slot's vector of edges
+        self.neighbours = np.zeros((MOST_SLOTS, 2 * CONTEXTS), np.float32)
+        self.of_lemma: dict[str, list[int]] = defaultdict(list)  # the slot of each of a lemma's forms
+
+    def add(self, own: Forms, slot: int, sign: int = 1) -> None:
+        """With a `sign` of -1, take the forms out again."""
+        self.sizes[slot] += sign * len(own.forms)
+        self.neighbours[slot] += sign * own.use * own.neighbours
+        for edge, count in own.edges.items():
+            self.edge_squares[slot] += 2 * sign * count * self.edges[edge][slot] + count**2
+            self.edges[edge][slot] += sign * count
+        for lemma in own.lemmas:
+            if sign > 0:
+                self.of_lemma[lemma].append(slot)
+            else:
+                self.of_lemma[lemma].remove(slot)
+
+    def likeness(self, own: Forms) -> np.ndarray:
+        products = np.sum([count * self.edges[edge] for edge, count in own.edges.items()], 0)
+        edges = products / math.hypot(*own.edges.values()) / np.sqrt(self.edge_squares + 1e-9)
+        neighbours = UNSEEN_COSINE
+        if (length := np.linalg.norm(own.neighbours)) > 1e-4:
+            lengths = np.sqrt(np.einsum("ij,ij->i", self.neighbours, self.neighbours))
+            neighbours = self.neighbours @ own.neighbours / (lengths + 1e-9) / (length + 0.01)
+        larger = np.log((self.sizes + 1) / len(own.forms)).clip(0)
+        taken = [slot for lemma in own.lemmas for slot in set(self.of_lemma[lemma])]
+        clashes = np.bincount(taken, minlength=MOST_SLOTS) / len(own.forms)
+        return neighbours + EDGE_WEIGHT * edges + SIZE_WEIGHT * larger - CLASH_WEIGHT * clashes
+
+    def choose(self, own: Forms) -> int:
+        """The most alike slot, or an empty one if none is alike enough."""
+        likeness = np.where(self.sizes > 0, self.likeness(own), -np.inf)
+        return int(self.sizes.argmin() if likeness.max() < ALIKE and self.sizes.min() == 0 else likeness.argmax())
+
+
+def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str], counts: Counter[str]) -> dict[str, str]:
     """A slot for each form, where the source gives no features: how its spelling differs from its lemma's.
 
     One meaning has several changes (-ssa, -ssä). So from the commonest down, a change joins the slot whose forms are
-    most like its own in their edges and their neighbours, among the slots that share next to no lemma with it.
+    most like its own. Then each chooses once more, now that the slots are full.
     """
     by_change = defaultdict(list)
     for form, lemma in sorted(lemma_of.items()):
         by_change[morph.change_of(lemma, form)].append(form)
-    changes = sorted(by_change.items(), key=lambda item: -len(item[1]))
-    row_of = {form: row for row, (_, forms) in enumerate(changes) for form in forms}
-    neighbours = neighbours_of(row_of, len(changes), text if changes else [])
-
-    names: list[str] = []
-    slot_edges: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(MOST_SLOTS, np.float32))  # its count in each slot
-    squares = np.full(MOST_SLOTS, 1e-9)  # of the length of each slot's vector of edges
-    slot_neighbours = np.zeros((MOST_SLOTS, 2 * CONTEXTS), np.float32)
-    sizes = np.zeros(MOST_SLOTS)  # how many forms each slot has
-    slots_by_lemma: dict[str, set[int]] = defaultdict(set)
-    found = {}
-    for (change, forms), own in zip(changes, neighbours, strict=True):
+    row_of = {form: row for row, forms in enumerate(by_change.values()) for form in forms}
+    neighbours, changes = neighbours_of(row_of, len(by_change), text if by_change else []), {}
+    for (change, forms), around in zip(by_change.items(), neighbours, strict=True):
         edges = Counter(edge for form in forms for edge in edges_of(form, change))
-        products = np.sum([count * slot_edges[edge] for edge, count in edges.items()], 0)
-        likeness = EDGE_WEIGHT * products / math.hypot(*edges.values()) / np.sqrt(squares)
-        if (length := np.linalg.norm(own)) > 1e-4:
-            likeness += slot_neighbours @ own / (np.linalg.norm(slot_neighbours, axis=1) + 1e-9) / (length + 0.01)
-        else:
-            likeness += UNSEEN_COSINE
-        likeness += SIZE_WEIGHT * np.log((sizes + 1) / len(forms)).clip(0)
-        likeness[len(names) :] = -1
-        for slot, shared in Counter(slot for form in forms for slot in slots_by_lemma[lemma_of[form]]).items():
-            if shared > MOST_SHARED * len(forms):
-                likeness[slot] = -1
-        slot = int(likeness.argmax())
-        if likeness[slot] < ALIKE and len(names) < MOST_SLOTS:
-            slot = len(names)
-            start = f"{change.start_cut}>{change.start_add}-" if change.start_cut or change.start_add else ""
-            names.append(f"spelling.{start}{change.end_cut}>{change.end_add}")
-        elif likeness[slot] < 0:
-            continue
-        squares[slot] += 2 * products[slot] + sum(count * count for count in edges.values())
-        slot_neighbours[slot] += len(forms) * own
-        sizes[slot] += len(forms)
-        for edge, count in edges.items():
-            slot_edges[edge][slot] += count
-        for form in forms:
-            slots_by_lemma[lemma_of[form]].add(slot)
-            found[form] = names[slot]
-    return found
+        use = sum(max(counts[form], 1) ** 0.7 for form in forms)
+        changes[change] = Forms(forms, [lemma_of[form] for form in forms], edges, around, use)
+    order = sorted(changes, key=lambda change: -changes[change].use)
+
+    slots, slot_of = Slots(), dict[morph.Change, int]()
+    for change in order + order:
+        if change in slot_of:
+            slots.add(changes[change], slot_of[change], sign=-1)
+        slot_of[change] = slots.choose(changes[change])
+        slots.add(changes[change], slot_of[change])
+
+    names: dict[int, str] = {}  # a slot is named after its commonest change
+    for change, slot in slot_of.items():
+        start = f"{change.start_cut}>{change.start_add}-" if change.start_cut or change.start_add else ""
+        names.setdefault(slot, f"spelling.{start}{change.end_cut}>{change.end_add}")
+    return {form: names[slot] for change, slot in slot_of.items() for form in changes[change].forms}
 
 
 def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
@@ -260,7 +290,8 @@ def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
     readings = analyse_words(language, source, words) if source in ANALYSERS else forests.read_source(Path(source))
     chosen = choose_readings(readings, counts)
     readings.clear()
-    bare = slots_from_spelling({form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form}, text)
+    without_slot = {form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form}
+    bare = slots_from_spelling(without_slot, text, counts)
     parent: forests.Parents = {}
     height: Counter[str] = Counter()  # the longest chain that ends at a word
     for form in sorted(chosen, key=lambda form: (counts[form], form)):  # in a cycle, the commonest word stays a root

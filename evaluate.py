@@ -182,9 +182,10 @@ class Parts:
         seen, blocks, self.chars = [], [], [0] * n_blocks
         spans = np.split(ids, np.flatnonzero(ids == tokenizer.separator)[:-1] + 1)
         for number, (paragraph, own, span) in enumerate(zip(text, words, spans, strict=True)):
-            later = spaces[span].sum() - spaces[span].cumsum() + trailing[span]
+            added = spaces[span] - np.roll(np.isin(span, tokenizer.erasers), 1)
+            later = added.sum() - added.cumsum() + trailing[span]
             kinds = np.digitize([counts[word] for word in own], [1, 100])
-            seen.append(kinds[np.maximum(len(own) - 1 - later, 0)])
+            seen.append(kinds[np.clip(len(own) - 1 - later, 0, len(own) - 1)])
             block = number * n_blocks // text.paragraphs
             blocks.append(np.full(len(span), block))
             self.chars[block] += len(paragraph) + 1

@@ -5,8 +5,10 @@ This file needs only the package `regex`. To use it on its own:
     from morph import Morph
     forest = {"parent": {"walked": ["verb.past", "walk"], "jumped": ["verb.past", "jump"]}}
     morph = Morph.fit(["we walked, jumped and talk"], forest)
-    assert morph.split("Talked!") == "Talk\\ue001!"  # a form that it has never seen
-    assert morph.join("Talk\\ue001!") == "Talked!"
+    assert morph.split("talked!") == "talk\\ue001!"  # a form that it has never seen
+    assert morph.join("talk\\ue001!") == "talked!"
+
+A capital is an operator too, so that `Talked` is spelled with the same ` talk` as in the middle of a sentence.
 
 A word is split only if `join` spells it back, so join(split(text)) == text for every text. All that the two know comes
 from the paragraphs that `fit` was given.
@@ -17,7 +19,7 @@ import math
 import unicodedata
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
@@ -26,19 +28,24 @@ from typing import Any, NamedTuple
 import regex
 
 FORMAT = 1
-ESCAPE, FIRST_OPERATOR, MAX_SLOTS = "\ue000", 0xE001, 1023
+ESCAPE, FIRST_OPERATOR, MAX_SLOTS = "\ue000", 0xE001, 1022
+CAPITAL = "\ue3ff"  # `Talo` is written as this, a space and `talo`
 RESERVED = r"\ue000-\ue3ff"  # the escape and the operators. Where a text has one itself, the escape is put before it
 WORD = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]*"  # with its marks and its zero-width joiners
 WORDS = regex.compile(WORD)
 TO_SPLIT = regex.compile(rf"({WORD}|[{RESERVED}])")
-TO_JOIN = regex.compile(rf"({WORD}[\ue001-\ue3ff]?|\ue000[{RESERVED}]|[{RESERVED}])")
+TO_JOIN = regex.compile(rf"((?:\ue3ff )?{WORD}[\ue001-\ue3fe]?|\ue000[{RESERVED}]|[{RESERVED}])")
+OPERATOR = regex.compile(rf"([{RESERVED}])")
 LONGEST_WORD = 64
 ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
 FORM_ENDING = 8  # the letters of a new word that an analogy may look at
-SHORTEST_STEM = 3  # an analogy must leave at least this many letters of the word
+SHORTEST_STEM = 3  # an analogy or a tail must leave at least this many letters of the word
+TAIL_SIZES = 2, 3, 4, 5  # a tail is the letters that may follow any form, as `kin` does in `talossakin`
+TAIL_SHARE = 0.35  # of the unread words that end in a tail, at least this share is a form and that tail
 RARE = 20  # a word that the dictionary lacks is read like a new one, unless the text has it more often than this
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
+Links = dict[str, tuple[str, str]]  # form -> (slot, lemma)
 
 
 class Change(NamedTuple):
@@ -73,9 +80,13 @@ def lower(word: str) -> str:
     return lowered if len(lowered) == len(word) else "".join(letter.lower()[0] for letter in word)
 
 
+def capitalised(word: str) -> str:
+    return word[0].upper() + word[1:]
+
+
 def recase(word: str, like: str) -> str:
     """A word in the case of another. The letters that they share at the start are copied, whatever the script."""
-    if like.islower():
+    if lower(like) == like:
         return word
     size = shared_start(word, lower(like))
     rest = word[size:]
@@ -114,12 +125,25 @@ def learn_analogies(words: Iterable[str], paradigms: Iterable[Mapping[str, str]]
     return learn_rules(examples.values(), FORM_ENDING)
 
 
+def learn_tails(words: Collection[str], forms: Collection[str]) -> list[str]:
+    """The endings that often make a form into one of the other words."""
+    ending_so: Counter[str] = Counter()
+    after_a_form: Counter[str] = Counter()
+    for word in words:
+        for size in TAIL_SIZES:
+            if word not in forms and len(word) - size >= SHORTEST_STEM:
+                ending_so[word[-size:]] += 1
+                after_a_form[word[-size:]] += word[:-size] in forms
+    fewest = max(5, len(words) // 5000)
+    return sorted(tail for tail, count in after_a_form.items() if count >= max(fewest, TAIL_SHARE * ending_so[tail]))
+
+
 def find_rule(rules: Rules, lemma: str, reach: int) -> list[str] | None:
     """The rule for the lemma's longest known ending."""
-    for start in range(max(len(lemma) - reach, 0), len(lemma) + 1):
-        if rule := rules.get(lemma[start:]):
-            return rule
-    return None
+    ending = lemma[-reach:]
+    while ending and ending not in rules:
+        ending = ending[1:]
+    return rules.get(ending)
 
 
 class Memo(dict[str, str]):
@@ -148,6 +172,7 @@ class Morph:
     lemmas: dict[str, int]  # each lemma of the training text -> how often its forms occur
     changes: list[list[Any]]  # [a change's four parts, its slot, the number of its lemmas]
     analogies: Rules  # a word's ending -> [the letters to cut, the lemma's ending and an operator to add]
+    tails: list[str]
     shuffle_seed: int | None = None  # the null: each lemma has a permutation of the operators of its own
 
     def __post_init__(self) -> None:
@@ -186,13 +211,20 @@ class Morph:
         if is_reserved(word):
             return ESCAPE + word
         form = lower(word)
-        written = self.readings.get(form) or self.guess(form)
-        if written == form:
+        if word == form:
+            return self.guess(form)
+        if word == capitalised(form):
+            return f"{CAPITAL} {self.split_words[form]}"
+        if self.split_words[form] == form:
             return word
-        written = recase(written[:-1], like=word) + written[-1]
-        return written if TO_JOIN.fullmatch(written) and self.joined_words[written] == word else word
+        # `TALOSSA`, or a capital that upper() does not give, as in `İnsanlar`: the lemma keeps the word's case.
+        lemma, operator, tail = OPERATOR.split(self.split_words[form])
+        written = recase(lemma, like=word) + operator + word[len(word) - len(tail) :]
+        return written if self.join(written) == word else word
 
     def join_word(self, written: str) -> str:
+        if written[0] == CAPITAL:
+            return capitalised(self.joined_words[written[2:]]) if written[2:] else "<capital>"
         lemma, last = written[:-1], written[-1]
         if lemma == ESCAPE:
             return last
@@ -213,21 +245,36 @@ class Morph:
         return start[1][::-1] + lemma[len(start[0]) : len(lemma) - len(end[0])] + end[1]
 
     def guess(self, form: str) -> str:
-        """Read a new form as the likeliest known lemma and slot that spell it.
-
-        If there are none, split it as the training words with its ending are split. Failing that, leave it whole.
-        """
+        """How to write a form that the training text lacks."""
         if form in self.lemmas or len(form) > LONGEST_WORD:
             return form
+        return self.from_known_lemma(form) or self.with_tail(form) or self.by_analogy(form) or form
+
+    def from_known_lemma(self, form: str) -> str | None:
+        """The likeliest known lemma and slot that spell it."""
         for _, lemma, slot in sorted(self.candidates(form), reverse=True):
             if self.spell(lemma, slot) == form:
                 return lemma + self.operator_of(lemma, slot)
+        return None
+
+    def with_tail(self, word: str) -> str | None:
+        """A known lemma, an operator, and a tail in plain letters."""
+        for size in TAIL_SIZES:
+            form, tail = word[:-size], word[-size:]
+            if tail in self.tails and len(form) >= SHORTEST_STEM:
+                written = self.readings.get(form) or self.from_known_lemma(form)
+                if written and is_reserved(written[-1]):
+                    return written + tail
+        return None
+
+    def by_analogy(self, form: str) -> str | None:
+        """A new lemma, found as those of the training words with the same ending were."""
         cut, add = find_rule(self.analogies, form, FORM_ENDING) or ("", "")
         if add and len(form) - len(cut) >= SHORTEST_STEM:
             lemma, slot = form.removesuffix(cut) + add[:-1], ord(add[-1]) - FIRST_OPERATOR
             if self.spell(lemma, slot) == form:
                 return lemma + self.operator_of(lemma, slot)
-        return form
+        return None
 
     def candidates(self, form: str) -> Iterator[tuple[int, str, int]]:
         """(weight, lemma, slot) for each change that leads back from the form to a known lemma."""
@@ -270,20 +317,11 @@ class Morph:
         """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole."""
         if isinstance(paragraphs, str) or (forest and "parent" not in forest):
             raise ValueError('fit takes a list of paragraphs, and a forest {"parent": {"mice": ["plural", "mouse"]}}')
-        counts, links = read_words(paragraphs, forest)
-        slot_counts: Counter[str] = Counter()
-        for form, (name, _) in links.items():
-            slot_counts[name] += counts[form]
-        slots = [name for name, _ in slot_counts.most_common(min(max_slots, MAX_SLOTS))]
-
-        # A lemma and a slot can spell only one form: the commonest.
-        paradigms: dict[str, dict[str, str]] = {name: {} for name in slots}
+        every_word, counts, links = read_words(paragraphs, forest)
+        paradigms = find_paradigms(counts, links, min(max_slots, MAX_SLOTS))
         lemmas: Counter[str] = Counter()
         for form, count in counts.most_common():
-            name, lemma = links.get(form, ("", form))
-            lemmas[lemma] += count
-            if name in paradigms:
-                paradigms[name].setdefault(lemma, form)
+            lemmas[links[form][1] if form in links else form] += count
 
         end_rules, start_rules, changes = [], [], []
         for slot, forms in enumerate(paradigms.values()):
@@ -294,19 +332,35 @@ class Morph:
             for change, count in Counter(found.values()).items():
                 if count > 1 or len(found) < 10:  # among many, a change of one lemma alone is an irregularity
                     changes.append([*change, slot, count])
-        analogies = learn_analogies(counts, paradigms.values())
 
-        irregular: list[dict[str, str]] = [{} for _ in slots]
-        morph = cls(slots, end_rules, start_rules, irregular, {}, dict(lemmas), changes, analogies, shuffle_seed)
-        whole = {form for form, _ in counts.most_common(keep)}
-        morph.readings = {form: form for form in counts}
-        for slot, forms in enumerate(paradigms.values()):
-            for lemma, form in forms.items():
-                if morph.spell(lemma, slot) != form:
-                    irregular[slot][lemma] = form
-                if form not in whole:
-                    morph.readings[form] = lemma + morph.operator_of(lemma, slot)
+        morph = cls(
+            slots=list(paradigms),
+            end_rules=end_rules,
+            start_rules=start_rules,
+            irregular=[{} for _ in paradigms],
+            readings={form: form for form in counts},
+            lemmas=dict(lemmas),
+            changes=changes,
+            analogies=learn_analogies(counts, paradigms.values()),
+            tails=learn_tails(every_word, {form for forms in paradigms.values() for form in forms.values()}),
+            shuffle_seed=shuffle_seed,
+        )
+        morph.learn_readings(paradigms.values(), links, whole={form for form, _ in counts.most_common(keep)})
         return cls.from_json(morph.to_json())
+
+    def learn_readings(self, paradigms: Iterable[dict[str, str]], links: Links, whole: set[str]) -> None:
+        """Split the training forms, and remember those that the rules would spell otherwise."""
+        for slot, forms in enumerate(paradigms):
+            for lemma, form in forms.items():
+                if self.spell(lemma, slot) != form:
+                    self.irregular[slot][lemma] = form
+                if form not in whole:
+                    self.readings[form] = lemma + self.operator_of(lemma, slot)
+        for form, (_, lemma) in links.items():
+            if self.readings[form] == form and form not in whole:  # its slot is rare, or a commoner form has taken it
+                written = self.with_tail(form)
+                if written and written.startswith(lemma):
+                    self.readings[form] = written
 
     # ---- Storing ----
 
@@ -331,13 +385,26 @@ class Morph:
 
 
 def is_reserved(word: str) -> bool:
-    return 0 <= ord(word[0]) - ord(ESCAPE) <= MAX_SLOTS
+    return ESCAPE <= word[0] <= CAPITAL
 
 
-def read_words(paragraphs: Iterable[str], forest: Mapping[str, Any]) -> tuple[Counter[str], dict[str, tuple[str, str]]]:
-    """The forms of a text with their counts, and the (slot, lemma) of those that a dictionary links.
+def find_paradigms(counts: Counter[str], links: Links, max_slots: int) -> dict[str, dict[str, str]]:
+    """A {lemma: form} for each of the commonest slots. A lemma and a slot can spell only one form: the commonest."""
+    slot_counts: Counter[str] = Counter()
+    for form, (slot, _) in links.items():
+        slot_counts[slot] += counts[form]
+    paradigms: dict[str, dict[str, str]] = {slot: {} for slot, _ in slot_counts.most_common(max_slots)}
+    for form, _ in counts.most_common():
+        slot, lemma = links.get(form, ("", form))
+        if slot in paradigms:
+            paradigms[slot].setdefault(lemma, form)
+    return paradigms
 
-    Where a dictionary lists its roots too, the rare forms that it does not know are left out.
+
+def read_words(paragraphs: Iterable[str], forest: Mapping[str, Any]) -> tuple[list[str], Counter[str], Links]:
+    """A text's words in lower case, the counts of those to learn from, and the dictionary's links for them.
+
+    Where a dictionary lists its roots too, the rare words that it does not know are not learned from.
     """
     parent, roots = forest.get("parent", {}), set(forest.get("roots", ()))
     words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
@@ -358,7 +425,7 @@ def read_words(paragraphs: Iterable[str], forest: Mapping[str, Any]) -> tuple[Co
             lemma = unicodedata.normalize(kind, lower(link[1]))
             if lemma != form and len(lemma) <= LONGEST_WORD and is_word(lemma):
                 links[form] = link[0], lemma
-    return Counter({form: count for form, count in counts.items() if form in known or count > RARE}), links
+    return list(counts), Counter({form: n for form, n in counts.items() if form in known or n > RARE}), links
 
 
 def is_word(text: str) -> bool:

@@ -28,7 +28,7 @@ import cli
 import corpus
 import forests
 import shards
-from morph import RESERVED, WORD, Morph, lower, shared_start
+from morph import CAPITAL, RESERVED, WORD, Morph, lower, shared_start
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -64,6 +64,8 @@ class Spelling(dict[str, Sequence[int]]):
 
 class Tokenizer:
     """Token i is `pieces[i]`. One more id, the last, is the separator: the newline that ends a paragraph."""
+
+    erasers: Sequence[int] = ()  # the tokens that take away the space with which the next one starts
 
     def __init__(self, kind: str, pattern: str, pieces: list[bytes], forms: Forms | None = None) -> None:
         self.kind, self.pattern, self.pieces, self.forms = kind, pattern, pieces, forms or {}
@@ -136,6 +138,7 @@ class MorphTokenizer(Tokenizer):
         super().__init__(kind, pattern, pieces)
         self.morph = morph
         self.operators = set(range(self.separator - len(morph.operators), self.separator))
+        self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith(CAPITAL)]
 
     def encode(self, text: str) -> list[int]:
         return super().encode(self.morph.split(text))
@@ -324,9 +327,10 @@ def fit_morph(
     most_slots = min(MOST_OPERATORS, (size - len(BYTES)) // 4)
     morph = Morph.fit(paragraphs, forest, most_slots, shuffle_seed=seed if kind == "morph-shuf" else None)
     pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so the merges pass it over
-    pieces = fit_bpe(map(morph.split, paragraphs), size - len(morph.operators), pattern)
-    operators = [character.encode() for character in morph.operators]
-    return MorphTokenizer(kind, rf"[{RESERVED}]|{pattern}", pieces + operators, morph)
+    capitals = [CAPITAL, f" {CAPITAL}"][: size - len(BYTES)]
+    operators = [text.encode() for text in capitals + morph.operators]
+    pieces = fit_bpe(map(morph.split, paragraphs), size - len(operators), pattern)
+    return MorphTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph)
 
 
 def fit_unigram(paragraphs: Iterable[str], size: int, pattern: str) -> Tokenizer:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import unicodedata
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,6 +34,7 @@ LINKS += ", dibaca pass baca, ditulis pass tulis, gemacht ptcp machen, gesagt pt
 LINKS += ", ışıklar pl ışık, işıklar pl işık, insanlar pl insan, strassen pl strasse, книги pl книга, می‌رود go رفت"
 FOREST = {"parent": {form: [slot, lemma] for form, slot, lemma in map(str.split, LINKS.split(", "))}}
 TEXT = [" ".join(FOREST["parent"]), "satu makan fragen auto"]
+TAILED = ["talossakin kadussakin madussakin talotkin kadutkin"]
 FINNISH = ["Talossa on kissoja, ja talot ovat kylässä.", "Kissat juoksivat kadulla xqzzyssä."]
 
 
@@ -42,41 +44,43 @@ def morph():
 
 
 def shown(morph, text):
-    return morph.split(text).translate(
-        {ord(op): f"<{slot}>" for op, slot in zip(morph.operators, morph.slots, strict=True)}
-    )
+    names = {ord(op): f"<{slot}>" for op, slot in zip(morph.operators, morph.slots, strict=True)}
+    return morph.split(text).translate(names | {ord(morph_file.CAPITAL): "^"})
 
 
 @pytest.mark.parametrize(
     ("word", "split"),
     [
         ("talossa,", "talo<in>,"),
-        ("Kadut", "Katu<pl>"),
-        ("Häuser", "Haus<pl>"),
+        ("Kadut", "^ katu<pl>"),
+        ("Häuser", "^ haus<pl>"),
         ("STRASSEN", "STRASSE<pl>"),
-        ("Işıklar", "Işık<pl>"),
+        ("Işıklar", "^ işık<pl>"),
         ("İnsanlar", "İnsan<pl>"),
         ("КНИГИ", "КНИГА<pl>"),
         ("می‌رود", "رفت<go>"),
         ("sadussa", "satu<in>"),  # the next three have never been seen
-        ("Dimakan", "Makan<pass>"),
+        ("Dimakan", "^ makan<pass>"),
         ("gefragt", "fragen<ptcp>"),
-        ("Kaupassa", "Kaupa<in>"),  # nor has its lemma, so it is read as words that end like it
+        ("Kaupassa", "^ kaupa<in>"),  # nor has its lemma, so it is read as words that end like it
         ("tuntematon", "tuntematon"),
+        ("»Auto, Auto", "»^ auto, ^ auto"),
+        ("McAuto", "McAuto"),
     ],
 )
-def test_a_word_is_its_lemma_in_its_own_case_and_an_operator(morph, word, split):
+def test_a_word_is_its_lemma_and_an_operator_whatever_its_case(morph, word, split):
     assert shown(morph, word) == split and morph.join(morph.split(word)) == word
 
 
 @pytest.mark.parametrize("shuffle_seed", [None, 1])
 def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed):
-    morph, rng = Morph.fit(TEXT, FOREST, shuffle_seed=shuffle_seed), random.Random(0)
+    morph, rng = Morph.fit(TEXT + TAILED, FOREST, shuffle_seed=shuffle_seed), random.Random(0)
     morph.save("morph.json")
     other = Morph.load("morph.json")
     bits = [
         *" ".join(TEXT).split(),
-        *"\ue000\ue001\ue002\ue3ff\ue400\u200c\u0301İıßΣς \n,\ud800",
+        *"\ue000\ue001\ue002\ue3fe\ue3ff\ue400\u200c\u0301\u0345İıßΣςǅℂ \n,\ud800",
+        "kin",
         "ssa",
         "di",
         *AWKWARD,
@@ -97,7 +101,26 @@ def test_nothing_is_learned_from_forms_that_only_the_dictionary_has(morph):
 def test_a_rare_word_that_the_dictionary_lacks_is_read_as_it_will_be_in_new_text():
     forest = FOREST | {"roots": ["talo", "kissa"]}
     morph = Morph.fit([*TEXT, "kissa lahossa", *["Vanessa"] * 21], forest)
-    assert shown(morph, "kissa lahossa metsässä Vanessa") == "kissa laho<in> metsä<in> Vanessa"
+    assert shown(morph, "kissa lahossa metsässä Vanessa") == "kissa laho<in> metsä<in> ^ vanessa"
+
+
+def test_letters_that_often_follow_a_form_stay_after_its_operator():
+    rare_slot = {"parent": FOREST["parent"] | {"talotkin": ["pl", "talo"]}}
+    morph, text = Morph.fit(TEXT + TAILED, rare_slot), "talotkin Kylässäkin SADUSSAKIN satukin"
+    assert shown(morph, text) == "talo<pl>kin ^ kylä<in>kin SATU<in>KIN satukin"
+    assert morph.join(morph.split(text)) == text
+
+
+def test_letters_that_end_many_other_words_are_no_tail():
+    others = [f"{letter}ookin" for letter in "bcdfghjklm"]
+    assert Morph.fit(TEXT + TAILED + others[:5], FOREST).tails == ["kin"]
+    assert Morph.fit(TEXT + TAILED + others, FOREST).tails == []
+
+
+def test_every_letter_comes_back_at_the_start_of_a_word(morph):
+    letters = morph_file.WORDS.findall(" ".join(map(chr, range(sys.maxunicode + 1))))
+    text = " ".join(f"{letter}alossa {letter}" for letter in letters if letter.isupper() or letter.istitle())
+    assert morph.join(morph.split(text)) == text
 
 
 def test_the_null_shuffles_the_operators_of_new_lemmas_too():
@@ -109,11 +132,12 @@ def test_the_null_shuffles_the_operators_of_new_lemmas_too():
 def test_an_operator_that_spells_no_word_is_written_out(morph):
     operator = morph.operators[morph.slots.index("ptcp")]
     assert morph.join(f"{operator} talo{operator}{operator}") == "<ptcp> talo<ptcp><ptcp>"
+    assert morph.join("\ue3ff\ue3ff talo\ue3ff ,") == "<capital>Talo<capital> ,"
 
 
 def test_decomposed_text_finds_its_entries():
     nfd = [unicodedata.normalize("NFD", paragraph) for paragraph in [*TEXT, "Kylässä"]]
-    assert shown(Morph.fit(nfd, FOREST), nfd[-1]) == unicodedata.normalize("NFD", "Kylä<in>")
+    assert shown(Morph.fit(nfd, FOREST), nfd[-1]) == unicodedata.normalize("NFD", "^ kylä<in>")
 
 
 def test_the_null_gives_a_slot_other_operators_by_lemma_and_by_seed(forest, prose):
@@ -134,7 +158,20 @@ def test_the_docstring_runs_beside_morph_py_alone(tmp_path):
 
 def test_an_operator_is_a_token_and_is_not_fused_with_a_comma():
     tokenizer = tokenize_words.fit("morph", [" talossa, talot,"] * 9, 400, FOREST)
-    assert [tokenizer.tokens[i] for i in tokenizer.encode(" talossa,")] == [" talo", "\ue001", ","]
+    tokens = [tokenizer.tokens[i] for i in tokenizer.encode("Talossa, Talo")]
+    assert tokens == ["\ue3ff", " talo", "\ue001", ",", " \ue3ff", " talo"]
+
+
+@pytest.mark.parametrize("vocab_size", [257, 258, 259, 262])
+def test_the_smallest_vocabularies_hold_what_operators_they_can(vocab_size):
+    tokenizer = tokenize_words.fit("morph", TEXT, vocab_size, FOREST)
+    assert tokenizer.vocab_size == vocab_size and tokenizer.decode(tokenizer.encode("A Talossa")) == "A Talossa"
+
+
+def test_the_control_has_the_operator_for_capitals_and_no_other(flags):
+    train.main([*flags, "--arm=morph-nodict", "--steps=1", "--out=run"])
+    tokenizer = checkpoint.load_model("run")[1]
+    assert tokenizer.morph.split("Objects") == "\ue3ff objects" and not tokenizer.operators
 
 
 @pytest.mark.parametrize("kind", ["word", "bpe-trained"])
@@ -208,14 +245,15 @@ def test_of_two_lemmas_the_commoner_wins_and_a_cycle_is_broken():
 
 def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
     lemma_of = {lemma + "ssa": lemma for lemma in ("talo", "kala", "auto")} | {"kylässä": "kylä", "naisessa": "nainen"}
-    slots = build_dictionary.slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"}, [])
+    slots = build_dictionary.slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"}, [], Counter())
     assert len({slots[form] for form in lemma_of}) == 1 and slots["talosta"] == slots["kalasta"] != slots["talossa"]
 
 
 @pytest.mark.parametrize(("n_lemmas", "joins"), [(1, False), (25, True)])
 def test_a_change_that_is_little_like_a_slot_joins_it_only_if_the_slot_is_large(n_lemmas, joins):
     lemmas = [f"k{vowel}{consonant}a" for vowel in "aeiou" for consonant in "lmrst"][:n_lemmas]
-    slots = build_dictionary.slots_from_spelling({lemma + "an": lemma for lemma in lemmas} | {"taloon": "talo"}, [])
+    lemma_of = {lemma + "an": lemma for lemma in lemmas} | {"taloon": "talo"}
+    slots = build_dictionary.slots_from_spelling(lemma_of, [], Counter())
     assert (slots["taloon"] == slots["kalaan"]) == joins
 
 

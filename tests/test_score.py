@@ -131,6 +131,14 @@ def test_each_tokens_bits_go_to_its_own_word(kind):
     assert tokenizer.decode(ids[parts.block == 1].tolist()) == "cat the\n" and parts.chars == [19, 8]
 
 
+def test_the_space_after_a_capitals_operator_starts_no_word():
+    seen, text = (corpus.measure(lambda own=own: iter(own)) for own in (["The cat"] * 100, ["The Quokka (Emu) cat"]))
+    tokenizer = tokenize_words.fit("morph", seen, 999)
+    ids = np.array(tokenizer.encode_paragraph("The Quokka (Emu) cat"))
+    parts = evaluate.Parts(text, ids, tokenizer, seen)
+    assert [tokenizer.decode(ids[parts.seen == i].tolist()) for i in range(3)] == [" Quokka (Emu)", "", "The cat\n"]
+
+
 def test_the_parts_add_up_to_the_score(run):
     result = result_in(run)
     parts, test = result["test_parts"], result["test"]
