@@ -66,20 +66,24 @@ TINY |= dict(lr=5e-3, table_lr=0.04, warmup=10, eval_every=50)
 
 PRESETS = {"study": STUDY, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": TINY}
 
-# What two arms were tuned to, by preset. Their kin borrow these values.
-TUNED = "bpe-trained", "best"
+# What three kinds of arm were tuned to: by preset, and then by preset and language. Their kin borrow these values.
 BASELINE: dict[str, Values] = {
     "small": {},
+    "small ru": dict(vocab=13000),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.03),  # 1.2 passes at 12,000 tokens cost as much as one at 16,000
     "tiny": dict(lr=1.5e-3, table_lr=0.02),
 }
 FACTORED: dict[str, Values] = {
     "small": dict(vocab=30000, rank=4, lr=0.006, table_lr=0.012),
+    "small fi": dict(vocab=20000),
     "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
-MORPH_FACTORED = FACTORED | {"small": FACTORED["small"] | dict(vocab=SMALL["vocab"])}  # the tokens of `morph`
+MORPH_FACTORED = {preset: tuned for preset, tuned in FACTORED.items() if preset in PRESETS}
+MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
+HAD_TRIALS = dict.fromkeys(["small en", "cpu en", "tiny en"], ("bpe-trained", "best"))
+HAD_TRIALS |= dict.fromkeys(["small fi", "small ru"], ("bpe-trained", "best-nodict", "morph-best"))
 
 
 # ---- Tables ----
@@ -161,10 +165,15 @@ def find(name: str) -> Arm:
     return ARMS[name]
 
 
-def values(preset: str, arm: str, tflops: float | None = None) -> Values:
+def tuned_values(preset: str, arm: str, language: str) -> Values:
+    tuned = find(arm).tuned
+    return tuned.get(preset, {}) | tuned.get(f"{preset} {language}", {})
+
+
+def values(preset: str, arm: str, tflops: float | None = None, language: str = "en") -> Values:
     """What a preset gives an arm. With 16 times its budget, `small` is twice as wide and twice as deep."""
     require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
-    found = STUDY | PRESETS[preset] | find(arm).tuned.get(preset, {})
+    found = STUDY | PRESETS[preset] | tuned_values(preset, arm, language)
     if preset == "small" and tflops and found["tflops"] < tflops < math.inf:
         n_head = round(found["n_head"] * (tflops / found["tflops"]) ** 0.25)
         if n_head > found["n_head"]:  # the context doubles, and a step keeps its 2,048 tokens

@@ -30,7 +30,7 @@ import probe
 import stats
 import step
 import train
-from arms import TUNED, Data, build_model, find, split_settings, take_flags
+from arms import HAD_TRIALS, Data, build_model, find, split_settings, take_flags
 from cli import Config, require
 from stats import Result
 
@@ -459,8 +459,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     rows = {}
     for name, own_jobs in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
-        preset = own_jobs[0].cfg.preset
-        row["tuned"] = cfg.tune or (name in TUNED and preset in find(name).tuned and preset != "large")
+        ran = own_jobs[0].cfg
+        row["tuned"] = cfg.tune or name in HAD_TRIALS.get(f"{ran.preset} {ran.language}", ())
         row |= {"curve": mean_curve(own_jobs), "runs": [job.folder.as_posix() for job in own_jobs]}
         if tuning:
             row["tuning"] = tuning[name]

@@ -115,15 +115,19 @@ def setting(result: Result) -> dict[str, Any]:
 
 def departures(result: Result) -> dict[str, Any]:
     """The flags by which a run departs from what its preset gives its arm."""
-    usual = arms.values(result["config"]["preset"], result["config"]["arm"], result["config"].get("tflops"))
+    config = checkpoint.IMPLIED | result["config"]
+    usual = arms.values(config["preset"], config["arm"], config["tflops"], config["language"])
     usual["table_lr"] = usual["table_lr"] or usual["lr"]
     return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
 
 
 def differing(a: Result, b: Result) -> set[str]:
     """The values that a preset has tuned for an arm are part of that arm, and no difference."""
-    first, second, preset = setting(a), setting(b), a["config"]["preset"]
-    tuned = {key for run in (a, b) for key in arms.find(run["config"]["arm"]).tuned.get(preset, {})}
+    first, second = setting(a), setting(b)
+    tuned: set[str] = set()
+    if a["config"]["arm"] != b["config"]["arm"]:
+        for config in checkpoint.IMPLIED | a["config"], checkpoint.IMPLIED | b["config"]:
+            tuned |= arms.tuned_values(config["preset"], config["arm"], config["language"]).keys()
     tuned -= {*departures(a), *departures(b)}
     return {key for key in first | second if first.get(key) != second.get(key)} - tuned
 

@@ -233,7 +233,7 @@ def configure(argv: Sequence[str] | None) -> Config:
     if "preset" not in chosen and wanted["data"] == "demo":
         wanted["preset"] = "tiny"
     budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the shape
-    values = wanted | arms.values(wanted["preset"], wanted["arm"], budget)
+    values = wanted | arms.values(wanted["preset"], wanted["arm"], budget, wanted["language"])
     if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
         values |= {"steps": None, "tflops": None}
     cfg = Config(**values | chosen)

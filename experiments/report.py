@@ -11,6 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -21,6 +22,7 @@ import plots
 import published
 from claims import BASELINE, Groups
 
+import checkpoint
 import cli
 import stats
 from arms import ARMS
@@ -31,6 +33,7 @@ out = ""  # the page to write, with its plots beside it; by default docs/TABLES.
 
 ROOT = Path(cli.__file__).parent
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
+SOURCE = ":source="
 CONTRASTS = [  # each is the first arm less the second, so a negative one favours the first
     ("free", "bpe"),
     ("free", BASELINE),
@@ -56,6 +59,8 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     *(("best", name) for name in ARMS if name.startswith("best-")),
     *((name, BASELINE) for name in ("morph", "morph-best", "unigram", "morfessor")),
     ("morph-best", "best-nodict"),
+    ("morph-best", "morph-nodict"),
+    ("morph-nodict", "best-nodict"),
     ("morph", "morph-shuf"),
 ]
 ANSWER_FROM = "wiki 10,000, cpu (CPU bf16)"  # the setting and the arms of the README's plot
@@ -112,8 +117,10 @@ def name_arms(runs: list[Result]) -> None:
     """Two versions of an arm's file are two arms, and so is an arm with a dictionary from another source."""
 
     def name_of(run: Result) -> str:
-        source = run["config"].get("source") if run["dictionary_sha256"] else ""
-        return f"{run['arm']}:source={Path(source).name}" if source else run["arm"]
+        config = checkpoint.IMPLIED | run["config"]
+        default = "" if config["language"] == "en" or config["dictionary"] else "simplemma"
+        source = Path(config["source"] or default).name if run["dictionary_sha256"] else ""
+        return run["arm"] + SOURCE + source if source else run["arm"]
 
     for run, name in zip(runs, tell_apart(runs, name_of, lambda run: run.get("arm_sha256")), strict=True):
         run["arm"] = name
@@ -121,13 +128,22 @@ def name_arms(runs: list[Result]) -> None:
 
 def pairs_among(names: Collection[str]) -> list[tuple[str, str]]:
     """The contrasts that these arms allow. An arm that is not one of ours is set against the baseline."""
-    pairs = CONTRASTS + [(name, BASELINE) for name in names if name not in ARMS]
-    return [(first, second) for first, second in pairs if first in names and second in names]
+    contrasts = CONTRASTS + [(name, BASELINE) for name in map(without_source, names) if name not in ARMS]
+    pairs = []
+    for contrast in dict.fromkeys(contrasts):
+        for pair in product(*([name for name in names if without_source(name) == arm] for arm in contrast)):
+            if len({name.partition(SOURCE)[2] for name in pair} - {""}) <= 1:  # two sources would be two differences
+                pairs.append((pair[0], pair[1]))
+    return pairs
+
+
+def without_source(name: str) -> str:
+    return name.partition(SOURCE)[0]
 
 
 def arms_of(runs: list[Result]) -> list[str]:
-    names = {run["arm"] for run in runs}
-    return [name for name in ARMS if name in names] + sorted(names - ARMS.keys())
+    order = {name: i for i, name in enumerate(ARMS)}
+    return sorted({run["arm"] for run in runs}, key=lambda name: (order.get(without_source(name), len(order)), name))
 
 
 # ---- Tables ----

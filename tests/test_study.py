@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import bench_morph
 import claims
+import plan
 import plots
 import published
 import pytest
@@ -298,3 +300,46 @@ def test_the_audits_streams_are_as_long_as_the_studys(gpt2, stream, count):
     cfg = train.configure([f"--data={SHARED / 'wiki'}"])
     text = corpus.load(cfg.data, 10000)["train"]
     assert len(published.fit(stream, cfg, text).stream(text)) == pytest.approx(count, abs=50)  # ties at the cut
+
+
+# ---- Other languages ----
+
+
+def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
+    def runs(arm, *flags):
+        return make({arm: [2.0]}, **vars(train.configure(["--preset=small", f"--arm={arm}", *flags])))
+
+    russian, english = runs("bpe-trained", "--language=ru"), runs("bpe-trained")
+    assert russian[0]["config"]["vocab"] == arms.BASELINE["small ru"]["vocab"] != english[0]["config"]["vocab"]
+    assert stats.differences(russian + runs("free", "--language=ru"), "free", "bpe-trained") == {0: 0}
+    assert "vocab" not in stats.departures(russian[0]) and stats.differing(russian[0], english[0]) == {"vocab"}
+
+
+def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed():
+    names = ["bpe-trained", "morph:source=voikko", "morph:source=simplemma", "morph-shuf:source=voikko", "mine.py"]
+    assert report.pairs_among(names) == [
+        ("morph:source=voikko", "bpe-trained"),
+        ("morph:source=simplemma", "bpe-trained"),
+        ("morph:source=voikko", "morph-shuf:source=voikko"),
+        ("mine.py", "bpe-trained"),
+    ]
+
+
+def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
+    Path("languages/fi").mkdir(parents=True)
+    for name, size in ("train", 40000), ("valid", 3), ("test", 4):
+        write_lines(Path(f"languages/fi/{name}.txt"), [f"{name} {i}" for i in range(size)])
+    asked = []
+    monkeypatch.setattr(sweep, "main", asked.append)
+    plan.main(["--corpora=.", "--questions=rungs", "--languages=fi"])
+    cfg = train.configure(cli.split_flags(asked[0], sweep.OWN)[1] + ["--paras=8750"])
+    splits = corpus.load(cfg.data, cfg.paras)
+    numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
+    assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 2)
+    assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
+
+
+def test_the_morph_benchmark_times_each_part(prose, capsys):
+    write_lines(Path("text.txt"), prose[:200])
+    bench_morph.main(["--data=text.txt", "--rounds=1"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["fit", "fit", "split", "join"]
