@@ -82,6 +82,7 @@ FACTORED: dict[str, Values] = {
 }
 MORPH_FACTORED = {preset: tuned for preset, tuned in FACTORED.items() if preset in PRESETS}
 MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
+MORPH_FACTORED["small fi"] = dict(vocab=14000)
 HAD_TRIALS: dict[str, Sequence[str]] = dict.fromkeys(["small en", "cpu en", "tiny en"], ("bpe-trained", "best"))
 HAD_TRIALS |= dict.fromkeys(["small fi", "small ru"], ("bpe-trained", "best-nodict", "morph-best"))
 
