@@ -76,6 +76,7 @@ BASELINE: dict[str, Values] = {
 FACTORED: dict[str, Values] = {
     "small": dict(vocab=30000, rank=4, lr=0.006, table_lr=0.012),
     "small fi": dict(vocab=20000),
+    "small ru": dict(vocab=18000),
     "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
