@@ -35,7 +35,8 @@ def differences(found: dict[tuple[str, tuple[str, str]], Estimate], path: Path) 
     for row, ((name, _), gap) in enumerate(found.items()):
         colour = f"C{names.index(name)}"
         if abs(gap.mean) > FAR:
-            axes.text(0, row, f" {gap}, off the scale", color=colour, va="center")
+            place = axes.get_yaxis_transform()  # x is a share of the width
+            axes.text(0.99, row, f" {gap}, off the scale", color=colour, ha="right", va="center", transform=place)
         else:
             axes.errorbar(gap.mean, row, xerr=gap.margin, fmt="o", capsize=3, color=colour)
     axes.set_yticks(range(len(found)), [f"{first} - {second}" for _, (first, second) in found])
