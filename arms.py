@@ -81,11 +81,18 @@ FACTORED: dict[str, Values] = {
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
-MORPH_FACTORED = {preset: tuned for preset, tuned in FACTORED.items() if preset in PRESETS}
-MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
-MORPH_FACTORED["small fi"] = dict(vocab=14000)
-HAD_TRIALS: dict[str, Sequence[str]] = dict.fromkeys(["small en", "cpu en", "tiny en"], ("bpe-trained", "best"))
-HAD_TRIALS |= dict.fromkeys(["small fi", "small ru"], ("bpe-trained", "best-nodict", "morph-best"))
+MORPH_FACTORED = FACTORED | {  # the same table over the tokens of `morph`, which want other vocabularies
+    "small": FACTORED["small"] | dict(vocab=18000),
+    "small fi": dict(vocab=14000),
+    "small ru": dict(vocab=18000),
+}
+HAD_TRIALS = {  # compare.py calls any other arm untuned
+    "small en": ["bpe-trained", "best"],
+    "small fi": ["bpe-trained", "best-nodict", "morph-best"],
+    "small ru": ["bpe-trained", "best-nodict", "morph-best"],
+    "cpu en": ["bpe-trained", "best"],
+    "tiny en": ["bpe-trained", "best"],
+}
 
 
 # ---- Tables ----

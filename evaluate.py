@@ -182,7 +182,7 @@ class Parts:
         seen, blocks, self.chars = [], [], [0] * n_blocks
         spans = np.split(ids, np.flatnonzero(ids == tokenizer.separator)[:-1] + 1)
         for number, (paragraph, own, span) in enumerate(zip(text, words, spans, strict=True)):
-            added = spaces[span] - np.roll(np.isin(span, tokenizer.erasers), 1)
+            added = spaces[span] - np.roll(np.isin(span, tokenizer.erasers), 1)  # less the space after an eraser
             later = added.sum() - added.cumsum() + trailing[span]
             kinds = np.digitize([counts[word] for word in own], [1, 100])
             seen.append(kinds[np.clip(len(own) - 1 - later, 0, len(own) - 1)])

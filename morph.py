@@ -41,7 +41,7 @@ ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
 FORM_ENDING = 8  # the letters of a new word that an analogy may look at
 SHORTEST_STEM = 3  # an analogy or a tail must leave at least this many letters of the word
 TAIL_SIZES = 2, 3, 4, 5  # a tail is the letters that may follow any form, as `kin` does in `talossakin`
-TAIL_SHARE = 0.35  # of the unread words that end in a tail, at least this share is a form and that tail
+TAIL_SHARE = 0.35  # an ending is a tail if it follows a whole form in at least this share of its words
 RARE = 20  # a word that the dictionary lacks is read like a new one, unless the text has it more often than this
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
@@ -126,7 +126,7 @@ def learn_analogies(words: Iterable[str], paradigms: Iterable[Mapping[str, str]]
 
 
 def learn_tails(words: Collection[str], forms: Collection[str]) -> list[str]:
-    """The endings that often make a form into one of the other words."""
+    """The endings that often follow a whole form, in the words that are no form themselves: `kin` in `talossakin`."""
     ending_so: Counter[str] = Counter()
     after_a_form: Counter[str] = Counter()
     for word in words:
