@@ -156,7 +156,7 @@ ARMS = {
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
     "morph": Arm("morph", free, "v6", BASELINE),
     "morph-best": Arm("morph", factored, "v6", MORPH_FACTORED),
-    "morph-nodict": Arm("morph", factored, "", MORPH_FACTORED),
+    "morph-nodict": Arm("morph", factored, "", FACTORED),
     "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE),
     "unigram": Arm("unigram", tuned=BASELINE),
     "morfessor": Arm("morfessor", tuned=BASELINE),
