@@ -140,6 +140,12 @@ def test_decomposed_text_finds_its_entries():
     assert shown(Morph.fit(nfd, FOREST), nfd[-1]) == unicodedata.normalize("NFD", "^ kylä<in>")
 
 
+def test_an_analogy_leaves_a_stem_of_three_letters():
+    forest = {"parent": {lemma + "ssa": ["inessive", lemma] for lemma in ("talo", "auto", "koulu")}}
+    morph = Morph.fit(list(forest["parent"]), forest)
+    assert (morph.split("isossa"), morph.split("jossa")) == ("iso\ue001", "jossa")
+
+
 def test_the_null_gives_a_slot_other_operators_by_lemma_and_by_seed(forest, prose):
     true, first, second = (Morph.fit(prose, forest, shuffle_seed=seed) for seed in (None, 0, 1))
     plurals = [form for form, split in true.readings.items() if split[-1] == true.split("objects")[-1]]
@@ -255,6 +261,12 @@ def test_a_change_that_is_little_like_a_slot_joins_it_only_if_the_slot_is_large(
     lemma_of = {lemma + "an": lemma for lemma in lemmas} | {"taloon": "talo"}
     slots = build_dictionary.slots_from_spelling(lemma_of, [], Counter())
     assert (slots["taloon"] == slots["kalaan"]) == joins
+
+
+def test_the_commonest_change_chooses_again_once_the_slots_are_there():
+    lemmas = [f"k{vowel}{consonant}{last}" for vowel in "aeiou" for consonant in "lmrst" for last in "aä"]
+    lemma_of = {lemma + lemma[-1] + "n": lemma for lemma in lemmas} | {"taloon": "talo"}
+    assert len(set(build_dictionary.slots_from_spelling(lemma_of, [], Counter(taloon=10000)).values())) == 1
 
 
 @pytest.mark.parametrize(
