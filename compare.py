@@ -315,13 +315,13 @@ def worth_of(score: float, curve: dict[float, float]) -> dict[str, Any]:
     return {"worth": multiple, "worth_in_words": "1.00x" if score == curve[1] else words}
 
 
-def grammar_of(job: Job, files: dict[str, list[probe.Pair]]) -> float:
+def grammar_of(job: Job, files: dict[str, list[probe.Pair]]) -> dict[str, float]:
     path = job.folder / f"probe-{cli.digest(files)[:12]}.json"
     if not path.exists():
         cli.hint(f"probing {job.folder}")
         machine = hardware.Machine(hardware.pick_device(job.cfg.device))
         cli.write_text(path, json.dumps(probe.accuracies(str(job.folder), job.cfg.arm, files, machine), indent=1))
-    return json.loads(path.read_text(encoding="utf-8"))["all"]
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def span(bounds: list[float] | None) -> str:
@@ -467,7 +467,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         if cfg.worth:
             row |= worth_of(fmean(row["bits_per_char"]), curve)
         if files:
-            row["accuracy"] = [grammar_of(job, files) for job in own_jobs]
+            row["accuracy"] = [grammar_of(job, files)["all"] for job in own_jobs]
             gap = stats.estimate(a - b for a, b in zip(row["accuracy"], rows[names[0]]["accuracy"], strict=True))
             row["accuracy_interval"] = interval(gap)
 

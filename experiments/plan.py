@@ -1,67 +1,29 @@
-"""The runs that answer where morphology helps, with their seeds. This makes those that real/ lacks.
+"""Make the runs of questions.py that real/ lacks.
 
     python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
 
-PATH holds wiki/ and languages/de, fi and ru. Every run is at the `small` preset, with its arm's tuned values.
+PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values.
 """
 
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import sweep
+from questions import LANGUAGES, PLAN
 
 import cli
 import corpus
 
-corpora = ""  # the folder of the four corpora
-questions = "languages,controls,rungs,worth,claims"  # with commas between
+corpora = ""  # the folder of the corpora and the minimal pairs
+questions = "languages,grammar,controls,rungs,worth,claims"  # with commas between
 languages = "fi,ru,de,en"  # with commas between
 jobs = 1  # runs at once
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders, and for the quarters of the corpora
 
-
-class Language(NamedTuple):
-    folder: str
-    paras: int  # about 7 million characters
-    source: str
-
-
-class Row(NamedTuple):
-    question: str
-    languages: str
-    arms: str
-    seeds: int  # from 1 up. Seed 100 does the tuning
-    tflops: float = 25
-    paras: int = 0  # in place of the language's own
-    quarter: bool = False
-    source: str = ""  # likewise
-
-
-LANGUAGES = {
-    "fi": Language("languages/fi", 35000, "voikko"),
-    "ru": Language("languages/ru", 29000, "pymorphy3"),
-    "de": Language("languages/de", 20000, ""),
-    "en": Language("wiki", 10000, ""),
-}
-BOTH = "bpe-trained,morph-best"
-PLAN = [  # a rung's budget is in proportion to its text
-    Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
-    Row("controls", "fi,ru,de,en", "morph-nodict", 3),
-    Row("controls", "fi,ru", "morph-shuf,unigram,morfessor", 3),
-    Row("controls", "fi,ru", "morph,morph-best", 3, source="simplemma"),
-    Row("rungs", "fi,ru,en", BOTH, 3, tflops=6.25, quarter=True),
-    Row("rungs", "fi", BOTH, 2, tflops=42, paras=57505),
-    Row("rungs", "ru", BOTH, 2, tflops=46, paras=56517),
-    Row("rungs", "en", BOTH, 2, tflops=100, paras=40000),
-    Row("worth", "fi,ru", "bpe-trained", 2, tflops=50),
-    Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
-    Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
-]
 RUN = 50  # paragraphs that stay together in a quarter, so that the model has context to learn from
 
 
@@ -89,7 +51,9 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
                 paras = write_quarter(whole, paras, data)
             flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
             flags += [f"--source={row.source or language.source}", "--preset=small", f"--tflops={row.tflops}"]
-            yield [*flags, f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]
+            if row.question == "grammar":
+                flags.append(f"--pairs={Path(cfg.corpora, language.pairs)}")
+            yield [*flags, f"--dtype={row.dtype}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

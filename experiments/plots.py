@@ -58,15 +58,23 @@ def by_size(curves: dict[str, dict[int, Estimate]], path: Path) -> None:
     save(axes, path)
 
 
-def answer(gaps: dict[str, Estimate], setting: str, path: Path) -> None:
-    """The README's plot: a bar for each method, with what it saves over the baseline."""
-    axes = blank(2.6)
-    saved = [-gap.mean for gap in gaps.values()]
-    colours = ["C0" if bits > 0 else "C3" for bits in saved]
-    axes.barh(list(gaps), saved, 0.6, xerr=[gap.margin for gap in gaps.values()], color=colours, capsize=3)
+def answer(gaps: dict[str, dict[str, Estimate]], path: Path) -> None:
+    """The README's plot: for each language, a bar for each method with what it saves over the baseline."""
+    methods = list(dict.fromkeys(method for own in gaps.values() for method in own))
+    axes = blank(1.6 + 0.3 * sum(len(own) + 0.6 for own in gaps.values()))
+    place, middles, named = 0.0, [], set()
+    for own in gaps.values():
+        middles.append(place + (len(own) - 1) / 2)
+        for method, gap in own.items():
+            label = "" if method in named else method
+            axes.barh(place, -gap.mean, 0.9, xerr=gap.margin, color=f"C{methods.index(method)}", capsize=3, label=label)
+            named.add(method)
+            place += 1
+        place += 0.6
     axes.axvline(0, color="black", linewidth=1)
+    axes.set_yticks(middles, list(gaps))
     axes.invert_yaxis()
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
-    axes.set(xlabel=f"bits per character saved over a tuned BPE (right is better)\n{setting}")
+    axes.set(xlabel="bits per character saved over a tuned BPE, with 95% intervals over seeds")
     save(axes, path)

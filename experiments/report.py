@@ -17,9 +17,11 @@ from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import answer
 import claims
 import plots
 import published
+from answer import SOURCE
 from claims import BASELINE, Groups
 
 import checkpoint
@@ -33,7 +35,6 @@ out = ""  # the page to write, with its plots beside it; by default docs/TABLES.
 
 ROOT = Path(cli.__file__).parent
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
-SOURCE = ":source="
 CONTRASTS = [  # each is the first arm less the second, so a negative one favours the first
     ("free", "bpe"),
     ("free", BASELINE),
@@ -63,9 +64,6 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-nodict", "best-nodict"),
     ("morph", "morph-shuf"),
 ]
-ANSWER_FROM = "wiki 10,000, cpu (CPU bf16)"  # the setting and the arms of the README's plot
-ANSWER = {"free": "whole words", "affine": "whole words + dictionary"}
-ANSWER |= {"best-nodict": "shared spelling", "best": "shared spelling + dictionary"}
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]
 
@@ -247,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         paths = [path for place in (folder, folder / "runs") for pattern in patterns for path in place.glob(pattern)]
         return sorted(path for path in paths if path.name != "compare.json")
 
-    runs = [stats.load(path) for path in find("*.json", "*/result.json")]
+    runs = [stats.load(path) | {"grammar": answer.read_grammar(path)} for path in find("*.json", "*/result.json")]
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
     groups = group(runs)
@@ -257,11 +255,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     tables = [line for name, runs in groups.items() for line in setting_tables(name, runs)]
     tables += audit_tables(find("audit/*.json"))
     page.parent.mkdir(parents=True, exist_ok=True)
-    lines = [own + MARKER, "", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
+    lines = [own + MARKER]
+    for title, header, rows in answer.tables(runs, folder / "ppmd.log"):
+        lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
+    lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
-        gaps = {words: claims.contrasts(groups, arm, BASELINE)[ANSWER_FROM] for arm, words in ANSWER.items()}
-        plots.answer(gaps, "English, the cpu preset, five seeds, 95% intervals", page.with_name("answer.png"))
+        plots.answer(answer.gains_by_language(runs), page.with_name("answer.png"))
         for name, runs in groups.items():
             stem = "-".join(re.findall(r"[\w.]+", name.replace(",", "").lower()))
             cli.write_text(folder / f"{stem}.log", setting_log(name, runs))

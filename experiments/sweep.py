@@ -5,6 +5,7 @@
 Any other flag goes to train.py. After a kill, the same command goes on from each run's checkpoint.
 """
 
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ import report
 import checkpoint
 import cli
 import compare
+import probe
 import stats
 from arms import ARMS
 
@@ -24,11 +26,12 @@ arms = "bpe,bpe-trained,free,translate,affine,shufroot"  # with commas between, 
 seeds = 3  # how many seeds to run
 first_seed = 0  # the lowest of them
 paras = "10000"  # the rungs, in training paragraphs, with commas between
+pairs = ""  # minimal pairs to score each run on, as in probe.py; the accuracies go under --out, in grammar/
 jobs = 1  # runs at once; they take the GPUs in turn, or share the CPU's cores
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders
 
-OWN = "--arms", "--seeds", "--first_seed", "--paras", "--jobs", "--out", "--runs", "--help", "-h"
+OWN = "--arms", "--seeds", "--first_seed", "--paras", "--pairs", "--jobs", "--out", "--runs", "--help", "-h"
 
 
 def stored(job: compare.Job, out: Path) -> Path:
@@ -41,6 +44,19 @@ def store(job: compare.Job, out: Path) -> None:
     path = stored(job, out)
     for name, copy in (checkpoint.LOG, path.with_suffix(".log")), (checkpoint.RESULT, path):
         cli.write_text(copy, (job.folder / name).read_text(encoding="utf-8"))
+
+
+def stored_grammar(job: compare.Job, out: Path, files: dict[str, list[probe.Pair]]) -> Path:
+    result = stored(job, out)
+    return result.parent / "grammar" / cli.digest(files)[:12] / result.name
+
+
+def store_grammar(job: compare.Job, out: Path, files: dict[str, list[probe.Pair]]) -> None:
+    """The score is that of the weights that were probed, which may be a stored run trained again."""
+    accuracies = compare.grammar_of(job, files)
+    record = {"format": 1, "bits_per_char": stats.load(job.folder / checkpoint.RESULT)["bits_per_char"]}
+    record["files"] = {name: {"pairs": len(own), "accuracy": accuracies[name]} for name, own in files.items()}
+    cli.write_text(stored_grammar(job, out, files), json.dumps(record, indent=1) + "\n")
 
 
 def print_rung(planned: list[compare.Job], out: Path) -> None:
@@ -77,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
     cli.require(not cli.split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
     out, runner = Path(cfg.out or report.ROOT / "real" / "runs"), compare.Runner(Path(cfg.runs), cfg.jobs)
+    files = probe.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):
         all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
@@ -85,8 +102,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     names = [job.cfg.arm for job in rungs[0][: len(names)]]
     cli.require(len(set(names)) == len(names), "a sweep takes each arm once; compare.py takes one with two settings")
 
-    for job in runner.finish(job for planned in rungs for job in planned if not stored(job, out).exists()):
-        store(job, out)
+    def lacks_grammar(job: compare.Job) -> bool:
+        return bool(files) and not stored_grammar(job, out, files).exists()
+
+    missing = [job for planned in rungs for job in planned if not stored(job, out).exists() or lacks_grammar(job)]
+    for job in runner.finish(missing):
+        if not stored(job, out).exists():
+            store(job, out)
+        if lacks_grammar(job):
+            store_grammar(job, out, files)
     for planned in rungs:
         print_rung(planned, out)
     results = [[stats.load(stored(job, out)) for job in planned] for planned in rungs]

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import answer
 import bench_morph
 import claims
 import plan
@@ -23,6 +24,7 @@ import arms
 import cli
 import compare
 import corpus
+import probe
 import stats
 import step
 import train
@@ -275,6 +277,23 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
         sweep.main([*argv, f"--dtype={other}"])
 
 
+def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result(flags, monkeypatch):
+    argv = [*flags, "--arms=free", "--seeds=1", "--paras=300", "--out=real"]
+    sweep.main([*argv, "--runs=elsewhere"])
+    (result,) = Path("real").glob("*.json")
+    result.write_text(kept := result.read_text() + " ")
+    write_lines(Path("pairs/easy.txt"), ["True\tThe class.", "False\tThe class zq xv qj."])
+    write_lines(Path("pairs/swapped.txt"), ["True\tThe class zq xv qj.", "False\tThe class.", "False\tThe."])
+    sweep.main([*argv, "--pairs=pairs"])
+    files = {"easy.txt": {"pairs": 1, "accuracy": 1}, "swapped.txt": {"pairs": 2, "accuracy": 0}}
+    assert list(answer.read_grammar(result).values()) == [files] and result.read_text() == kept
+    sweep.main([*argv, "--pairs=pairs/easy.txt"])
+    assert len(answer.read_grammar(result)) == 2
+    monkeypatch.setattr(probe, "accuracies", lambda *args: pytest.fail("probed again"))
+    monkeypatch.setattr(compare, "start", lambda *args: pytest.fail("trained again"))
+    sweep.main([*argv, "--pairs=pairs", "--runs=new"])
+
+
 def test_jobs_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     assert [job["CUDA_VISIBLE_DEVICES"] for job in compare.job_environments(3)] == ["2", "5", "2"]
@@ -337,6 +356,49 @@ def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
     numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
     assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 2)
     assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
+
+
+@pytest.fixture
+def russian(make):
+    """Runs in Russian's main setting, unless the flags say otherwise."""
+
+    def results(arm, scores, *flags, paragraphs=29000, dtype="fp32"):
+        main = ["--data=languages/ru", "--language=ru", "--source=pymorphy3", "--preset=small", f"--arm={arm}"]
+        found = make({arm: scores}, paragraphs, **vars(train.configure([*main, *flags])))
+        for result in found:
+            result["dictionary_sha256"] = result["config"]["source"] if arms.ARMS[arm].forest else None
+            result["hardware"]["dtype"], result["config"]["trunk"], result["grammar"] = dtype, "modern", {}
+        report.name_arms(found)
+        return found
+
+    return results
+
+
+def test_the_answer_reads_each_question_from_its_own_runs(russian):
+    runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
+    runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
+    runs += russian("bpe-trained", [1.9, 1.92], "--tflops=50") + russian("bpe-trained", [1.8, 1.82], "--tflops=100")
+    for arm, score in ("bpe-trained", 2.5), ("morph-best", 2.3):
+        runs += russian(arm, [score], "--data=runs/ru-quarter", "--tflops=6.25", paragraphs=7250, dtype="bf16")
+    runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
+    runs += russian("morph", [1], paragraphs=9)
+    log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
+    languages, controls, rungs, worth, _ = (rows for *_, rows in answer.tables(runs, write_lines(Path("log"), log)))
+    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
+    assert [row[2:] for row in controls] == [["from simplemma alone", "-0.1000 ± 0.0000 (2)"]]
+    assert [(row[1], row[-1][:7]) for row in rungs] == [("7,250", "-0.2000"), ("29,000", "-0.1500")]
+    assert worth == [["Russian", "1.8600", "1x: 2.0100; 2x: 1.9100; 4x: 1.8100", "2.8x", "2"]]
+
+
+def test_agreement_is_shown_apart_and_a_file_counts_by_its_pairs(russian):
+    runs = russian("bpe-trained", [2, 2]) + russian("morph-best", [2, 2, 2])
+    for run, share in zip(runs, [0.5, 0.5, 0.7, 0.9], strict=False):  # the last seed has not been probed
+        shares = {"np_agreement": (10, share), "anaphor_agreement": (30, 0.5), "tense": (5, 1 - share)}
+        run["grammar"] = {"hash": {name: {"pairs": n, "accuracy": own} for name, (n, own) in shares.items()}}
+    assert list(answer.grammar(runs)) == [
+        ["Russian", "agreement", "40", "50.0", "57.5", "+7.5 ± 31.8 (2)"],
+        ["Russian", "the rest", "5", "50.0", "20.0", "-30.0 ± 127.1 (2)"],
+    ]
 
 
 def test_the_morph_benchmark_times_each_part(prose, capsys):

@@ -1,0 +1,168 @@
+"""The report's first tables: what the stored runs say to each question of questions.py."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import claims
+from claims import BASELINE
+from questions import LANGUAGES, Row, rows_of
+
+import arms
+import cli
+import stats
+from stats import Estimate, Result
+
+SOURCE = ":source="  # between an arm's name and the source of its dictionary
+BEST = "morph-best"
+METHODS = {  # the bars of the README's plot
+    "best-nodict": "BPE tokens that share their spelling (best-nodict)",
+    "best": "BPE tokens that share their spelling and their roots (best)",
+    "morph": "lemmas and operators as tokens (morph)",
+    BEST: "lemmas and operators that share their spelling (morph-best)",
+}
+CONTROLS = [  # (first arm, second arm, what their difference is)
+    (BEST, "best-nodict", "all operators"),
+    ("morph-nodict", "best-nodict", "the capital's operator"),
+    (BEST, "morph-nodict", "the operators of inflection"),
+    ("morph", "morph-shuf", "that an operator means the same for each lemma"),
+    ("morph", "unigram", "against pieces learned from the text alone"),
+    ("morph", "morfessor", "against morphs learned from the text alone"),
+]
+PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
+
+Cells = list[str]
+
+
+def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:
+    """The runs of any arm in the setting of a row. By default that is the language's main one."""
+    language, row = LANGUAGES[code], row or rows_of("languages", code)[0]
+    name = Path(language.folder).name + ("-quarter" if row.quarter else "")
+    wanted = "small", name, row.tflops, "cpu", row.dtype
+    found = []
+    for run in runs:
+        config, hardware = run["config"], run["hardware"]
+        has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
+        same_text = row.quarter or run["paragraphs"] == (row.paras or language.paras)
+        if has == wanted and same_text and stats.departures(run).keys() <= {"tflops"}:
+            found.append(run)
+    return found
+
+
+def named(arm: str, source: str) -> str:
+    return arm + SOURCE + source if source and arms.ARMS[arm].forest else arm
+
+
+def gap(runs: list[Result], first: str, second: str, source: str) -> Estimate | None:
+    return claims.contrast(runs, named(first, source), named(second, source))
+
+
+def with_seeds(found: Estimate | None) -> str:
+    return f"{found} ({found.n})" if found else "not run"
+
+
+def gains_by_language(runs: list[Result]) -> dict[str, dict[str, Estimate]]:
+    """Those that have an interval."""
+    found: dict[str, dict[str, Estimate]] = {}
+    for code, language in LANGUAGES.items():
+        for arm, words in METHODS.items():
+            if (own := gap(runs_of(runs, code), arm, BASELINE, language.source)) and own.n > 1:
+                found.setdefault(language.name, {})[words] = own
+    return found
+
+
+def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
+    logged = PPMD.findall(ppmd_log.read_text(encoding="utf-8")) if ppmd_log.exists() else []
+    ppmd = {(Path(data).name, paras): score for data, paras, score in logged}
+    for code, language in LANGUAGES.items():
+        own = runs_of(runs, code)
+        if scores := [run["bits_per_char"] for run in stats.by_seed(own, BASELINE).values()]:
+            compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
+            gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in METHODS]
+            yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
+
+
+def controls(runs: list[Result]) -> Iterator[Cells]:
+    for code, language in LANGUAGES.items():
+        own = runs_of(runs, code)
+        for first, second, meaning in CONTROLS:
+            if found := gap(own, first, second, language.source):
+                yield [language.name, f"`{first}` - `{second}`", meaning, with_seeds(found)]
+        for row in rows_of("controls", code):
+            for arm in row.arms.split(",") if row.source else []:
+                if found := gap(own, arm, BASELINE, row.source):
+                    yield [language.name, f"`{arm}` - `{BASELINE}`", f"from {row.source} alone", with_seeds(found)]
+
+
+def rungs(runs: list[Result]) -> Iterator[Cells]:
+    for code, language in LANGUAGES.items():
+        for row in sorted(rows_of("languages", code) + rows_of("rungs", code), key=lambda row: row.tflops):
+            own = runs_of(runs, code, row)
+            if found := gap(own, BEST, BASELINE, language.source):
+                yield [language.name, f"{own[0]['paragraphs']:,}", f"{row.tflops:g}", row.dtype, with_seeds(found)]
+
+
+def worth(runs: list[Result]) -> Iterator[Cells]:
+    """On the seeds that have every budget. Nothing is read off beyond the baseline's measured points."""
+    for code, language in LANGUAGES.items():
+        rows = rows_of("languages", code) + rows_of("worth", code)
+        baselines = {row.tflops / rows[0].tflops: stats.by_seed(runs_of(runs, code, row), BASELINE) for row in rows}
+        best = stats.by_seed(runs_of(runs, code), named(BEST, language.source))
+        seeds = set(best).intersection(*baselines.values())
+        if seeds and len(rows) > 1:
+            score = fmean(best[seed]["bits_per_char"] for seed in seeds)
+            curve = {times: fmean(own[seed]["bits_per_char"] for seed in seeds) for times, own in baselines.items()}
+            times = stats.compute_to_reach(score, curve)
+            words = f"{times:.1f}x" if times else "under 1x" if score > curve[1] else f"over {max(curve):g}x"
+            points = "; ".join(f"{times:g}x: {figure:.4f}" for times, figure in curve.items())
+            yield [language.name, f"{score:.4f}", points, words, str(len(seeds))]
+
+
+def read_grammar(result: Path) -> dict[str, dict[str, Any]]:
+    """What sweep.py --pairs has stored for a run: the hash of the pairs -> each file's count and accuracy."""
+    found = {}
+    for path in sorted(result.parent.glob(f"grammar/*/{result.name}")):
+        with cli.blame(str(path)):
+            found[path.parent.name] = json.loads(path.read_text(encoding="utf-8-sig"))["files"]
+    return found
+
+
+def accuracy(files: dict[str, Any], names: list[str]) -> float:
+    return fmean([100 * files[name]["accuracy"] for name in names], [files[name]["pairs"] for name in names])
+
+
+def grammar(runs: list[Result]) -> Iterator[Cells]:
+    """CLAMS tests only agreement, and the others name it in the files that do."""
+    for code, language in LANGUAGES.items():
+        own = runs_of(runs, code)
+        baseline, best = stats.by_seed(own, BASELINE), stats.by_seed(own, named(BEST, language.source))
+        probed: dict[str, list[tuple[dict, dict]]] = {}  # the hash of the pairs -> the two arms' files, for each seed
+        for seed in sorted(baseline.keys() & best.keys()):
+            for key in baseline[seed]["grammar"].keys() & best[seed]["grammar"].keys():
+                probed.setdefault(key, []).append((baseline[seed]["grammar"][key], best[seed]["grammar"][key]))
+        for _, seeds in sorted(probed.items()):
+            files = seeds[0][0]
+            agreement = [name for name in files if "agreement" in name or "clams" in language.pairs]
+            for part, names in ("agreement", agreement), ("the rest", [n for n in files if n not in agreement]):
+                if names:
+                    scores = [(accuracy(first, names), accuracy(second, names)) for first, second in seeds]
+                    found = stats.estimate(second - first for first, second in scores)
+                    means = [f"{fmean(column):.1f}" for column in zip(*scores, strict=True)]
+                    change = f"{found.mean:+.1f}" + (f" ± {found.margin:.1f}" if found.n > 1 else "")
+                    count = sum(files[name]["pairs"] for name in names)
+                    yield [language.name, part, f"{count:,}", *means, f"{change} ({found.n})"]
+
+
+def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cells]]]:
+    """(title, header, rows). A number in brackets counts the seeds."""
+    gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in METHODS)
+    return [
+        ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
+        ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),
+        ("Does it last?", f"language, paragraphs, TFLOPs, precision, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
+        ("What is it worth?", f"language, `{BEST}`, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),
+        ("Does it teach grammar?", f"language, part, pairs, `{BASELINE}` %, `{BEST}` %, gain", list(grammar(runs))),
+    ]

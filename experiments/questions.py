@@ -1,0 +1,51 @@
+"""The questions, and the runs that answer each. plan.py makes these runs, and answer.py reads them."""
+
+from typing import NamedTuple
+
+
+class Language(NamedTuple):
+    name: str
+    folder: str
+    paras: int  # about 7 million characters
+    source: str
+    pairs: str = ""  # its minimal pairs
+
+
+class Row(NamedTuple):
+    question: str
+    languages: str
+    arms: str
+    seeds: int  # from 1 up. Seed 100 does the tuning
+    tflops: float = 25
+    paras: int = 0  # in place of the language's own
+    quarter: bool = False
+    source: str = ""  # likewise
+    dtype: str = "fp32"  # named, since only runs of one precision pair
+
+
+LANGUAGES = {
+    "fi": Language("Finnish", "languages/fi", 35000, "voikko"),
+    "ru": Language("Russian", "languages/ru", 29000, "pymorphy3", "grammar/rublimp"),
+    "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de"),
+    "en": Language("English", "wiki", 10000, "", "grammar/blimp"),
+}
+BOTH = "bpe-trained,morph-best"
+PLAN = [  # a rung's budget is in proportion to its text
+    Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
+    Row("grammar", "ru,de,en", BOTH, 3),
+    Row("controls", "fi,ru,de,en", "morph-nodict", 3),
+    Row("controls", "fi,ru", "morph-shuf,unigram,morfessor", 3),
+    Row("controls", "fi,ru", "morph,morph-best", 3, source="simplemma"),
+    Row("rungs", "fi,ru", BOTH, 3, tflops=6.25, quarter=True, dtype="bf16"),
+    Row("rungs", "en", BOTH, 3, tflops=6.25, quarter=True),
+    Row("rungs", "fi", BOTH, 2, tflops=42, paras=57505),
+    Row("rungs", "ru", BOTH, 2, tflops=46, paras=56517),
+    Row("rungs", "en", BOTH, 2, tflops=100, paras=40000),
+    Row("worth", "fi,ru", "bpe-trained", 2, tflops=50),
+    Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
+    Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
+]
+
+
+def rows_of(question: str, code: str) -> list[Row]:
+    return [row for row in PLAN if row.question == question and code in row.languages.split(",")]
