@@ -9,7 +9,7 @@ from typing import Any
 
 import claims
 from claims import BASELINE
-from questions import LANGUAGES, Row, rows_of
+from questions import DTYPE, LANGUAGES, Row, rows_of
 
 import arms
 import cli
@@ -41,7 +41,7 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
     """The runs of any arm in the setting of a row. By default that is the language's main one."""
     language, row = LANGUAGES[code], row or rows_of("languages", code)[0]
     name = Path(language.folder).name + ("-quarter" if row.quarter else "")
-    wanted = "small", name, row.tflops, "cpu", row.dtype
+    wanted = "small", name, row.tflops, "cpu", DTYPE
     found = []
     for run in runs:
         config, hardware = run["config"], run["hardware"]
@@ -102,7 +102,7 @@ def rungs(runs: list[Result]) -> Iterator[Cells]:
         for row in sorted(rows_of("languages", code) + rows_of("rungs", code), key=lambda row: row.tflops):
             own = runs_of(runs, code, row)
             if found := gap(own, BEST, BASELINE, language.source):
-                yield [language.name, f"{own[0]['paragraphs']:,}", f"{row.tflops:g}", row.dtype, with_seeds(found)]
+                yield [language.name, f"{own[0]['paragraphs']:,}", f"{row.tflops:g}", with_seeds(found)]
 
 
 def worth(runs: list[Result]) -> Iterator[Cells]:
@@ -162,7 +162,7 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
     return [
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),
-        ("Does it last?", f"language, paragraphs, TFLOPs, precision, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
+        ("Does it last?", f"language, paragraphs, TFLOPs, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
         ("What is it worth?", f"language, `{BEST}`, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),
         ("Does it teach grammar?", f"language, part, pairs, `{BASELINE}` %, `{BEST}` %, gain", list(grammar(runs))),
     ]

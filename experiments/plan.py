@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import sweep
-from questions import LANGUAGES, PLAN
+from questions import DTYPE, LANGUAGES, PLAN
 
 import cli
 import corpus
@@ -53,7 +53,7 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
             flags += [f"--source={row.source or language.source}", "--preset=small", f"--tflops={row.tflops}"]
             if row.question == "grammar":
                 flags.append(f"--pairs={Path(cfg.corpora, language.pairs)}")
-            yield [*flags, f"--dtype={row.dtype}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]
+            yield [*flags, f"--dtype={DTYPE}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,7 +20,6 @@ class Row(NamedTuple):
     paras: int = 0  # in place of the language's own
     quarter: bool = False
     source: str = ""  # likewise
-    dtype: str = "fp32"  # named, since only runs of one precision pair
 
 
 LANGUAGES = {
@@ -29,6 +28,7 @@ LANGUAGES = {
     "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de"),
     "en": Language("English", "wiki", 10000, "", "grammar/blimp"),
 }
+DTYPE = "fp32"  # which any CPU has; only runs of one precision pair
 BOTH = "bpe-trained,morph-best"
 PLAN = [  # a rung's budget is in proportion to its text
     Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
@@ -36,8 +36,7 @@ PLAN = [  # a rung's budget is in proportion to its text
     Row("controls", "fi,ru,de,en", "morph-nodict", 3),
     Row("controls", "fi,ru", "morph-shuf,unigram,morfessor", 3),
     Row("controls", "fi,ru", "morph,morph-best", 3, source="simplemma"),
-    Row("rungs", "fi,ru", BOTH, 3, tflops=6.25, quarter=True, dtype="bf16"),
-    Row("rungs", "en", BOTH, 3, tflops=6.25, quarter=True),
+    Row("rungs", "fi,ru,en", BOTH, 3, tflops=6.25, quarter=True),
     Row("rungs", "fi", BOTH, 2, tflops=42, paras=57505),
     Row("rungs", "ru", BOTH, 2, tflops=46, paras=56517),
     Row("rungs", "en", BOTH, 2, tflops=100, paras=40000),

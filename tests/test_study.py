@@ -379,7 +379,7 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
     runs += russian("bpe-trained", [1.9, 1.92], "--tflops=50") + russian("bpe-trained", [1.8, 1.82], "--tflops=100")
     for arm, score in ("bpe-trained", 2.5), ("morph-best", 2.3):
-        runs += russian(arm, [score], "--data=runs/ru-quarter", "--tflops=6.25", paragraphs=7250, dtype="bf16")
+        runs += russian(arm, [score], "--data=runs/ru-quarter", "--tflops=6.25", paragraphs=7250)
     runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
