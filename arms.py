@@ -74,22 +74,26 @@ BASELINE: dict[str, Values] = {
     "tiny": dict(lr=1.5e-3, table_lr=0.02),
 }
 FACTORED: dict[str, Values] = {
-    "small": dict(vocab=30000, rank=4, lr=0.006, table_lr=0.012),
-    "small fi": dict(vocab=20000),
+    "small": dict(vocab=20000, rank=4, lr=0.006, table_lr=0.012),
+    "small en": dict(vocab=30000),
     "small ru": dict(vocab=18000),
+    "small de": dict(vocab=18000),
     "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
 MORPH_FACTORED = FACTORED | {  # the same table over the tokens of `morph`, which want other vocabularies
     "small": FACTORED["small"] | dict(vocab=18000),
+    "small en": dict(vocab=22000),
     "small fi": dict(vocab=14000),
     "small ru": dict(vocab=18000),
+    "small de": dict(vocab=13000),
 }
 HAD_TRIALS = {  # compare.py calls any other arm untuned
-    "small en": ["bpe-trained", "best"],
+    "small en": ["bpe-trained", "best", "best-nodict", "morph-best"],
     "small fi": ["bpe-trained", "best-nodict", "morph-best"],
     "small ru": ["bpe-trained", "best-nodict", "morph-best"],
+    "small de": ["bpe-trained", "best-nodict", "morph-best"],
     "cpu en": ["bpe-trained", "best"],
     "tiny en": ["bpe-trained", "best"],
 }
