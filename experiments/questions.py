@@ -28,7 +28,7 @@ LANGUAGES = {
     "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de"),
     "en": Language("English", "wiki", 10000, "", "grammar/blimp"),
 }
-DTYPE = "fp32"  # which any CPU has; only runs of one precision pair
+DTYPE = "fp32"  # any CPU has it, and two runs can be compared only if they have the same precision
 BOTH = "bpe-trained,morph-best"
 PLAN = [  # a rung's budget is in proportion to its text
     Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),

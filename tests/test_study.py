@@ -334,6 +334,16 @@ def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
     assert "vocab" not in stats.departures(russian[0]) and stats.differing(russian[0], english[0]) == {"vocab"}
 
 
+@pytest.mark.parametrize("language", ["fi", "ru", "de", "en"])
+@pytest.mark.parametrize("arm", ["bpe-trained", "best-nodict", "morph-best"])
+def test_a_tuned_vocabulary_is_that_of_the_best_stored_trial(language, arm):
+    folder = report.ROOT / "real" / "runs" / "tuning"
+    name = rf"{language}-{arm}-small-v\d+" if (language, arm) != ("en", "bpe-trained") else "bpe-trained-small-.*"
+    trials = [json.loads(path.read_text()) for path in folder.glob("*.json") if re.fullmatch(name, path.stem)]
+    best = min(trials, key=lambda trial: trial["valid"]["bits_per_char"])
+    assert arms.values("small", arm, language=language)["vocab"] == best["config"]["vocab"]
+
+
 def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed():
     names = ["bpe-trained", "morph:source=voikko", "morph:source=simplemma", "morph-shuf:source=voikko", "mine.py"]
     assert report.pairs_among(names) == [
