@@ -32,6 +32,7 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("morph", "unigram", "against pieces learned from the text alone"),
     ("morph", "morfessor", "against morphs learned from the text alone"),
 ]
+RARE = "under 100 times"  # how often a word is seen in training, as evaluate.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
 Cells = list[str]
@@ -97,6 +98,24 @@ def controls(runs: list[Result]) -> Iterator[Cells]:
                     yield [language.name, f"`{arm}` - `{BASELINE}`", f"from {row.source} alone", with_seeds(found)]
 
 
+def in_step(runs: list[Result], names: list[str]) -> list[list[Result]]:
+    """Each arm's runs, on the seeds that all have."""
+    by_seed = [stats.by_seed(runs, name) for name in names]
+    return [[own[seed] for seed in own if all(seed in other for other in by_seed)] for own in by_seed]
+
+
+def parts(runs: list[Result]) -> Iterator[Cells]:
+    for code, language in LANGUAGES.items():
+        baseline, best = in_step(runs_of(runs, code), [BASELINE, named(BEST, language.source)])
+        if both := list(zip(best, baseline, strict=True)):
+            valid = stats.estimate(a["valid"]["bits_per_char"] - b["valid"]["bits_per_char"] for a, b in both)
+            longer = best[0]["train_tokens"] / baseline[0]["train_tokens"] - 1
+            bits = [sum(run["test"]["bits"] for run in own) for own in (baseline, best)]
+            rare = [sum(run["test_parts"]["seen"][RARE] for run in own) for own in (baseline, best)]
+            of_gain = f"{(rare[0] - rare[1]) / (bits[0] - bits[1]):.0%}" if bits[0] > bits[1] else "no gain"
+            yield [language.name, with_seeds(valid), f"{longer:+.0%}", f"{rare[0] / bits[0]:.0%}", of_gain]
+
+
 def rungs(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
         for row in sorted(rows_of("languages", code) + rows_of("rungs", code), key=lambda row: row.tflops):
@@ -159,8 +178,10 @@ def grammar(runs: list[Result]) -> Iterator[Cells]:
 def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cells]]]:
     """(title, header, rows). A number in brackets counts the seeds."""
     gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in METHODS)
+    of_parts = "language, on the validation split, tokens, rare words' share of the baseline's bits, and of the gain"
     return [
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
+        (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),
         ("Does it last?", f"language, paragraphs, TFLOPs, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
         ("What is it worth?", f"language, `{BEST}`, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),

@@ -344,6 +344,11 @@ def test_a_tuned_vocabulary_is_that_of_the_best_stored_trial(language, arm):
     assert arms.values("small", arm, language=language)["vocab"] == best["config"]["vocab"]
 
 
+def test_a_language_without_trials_does_not_take_the_large_vocabulary_of_english():
+    vocabs = {arm: arms.values("small", arm, language="tr")["vocab"] for arm in ("bpe-trained", "best", "morph-best")}
+    assert vocabs == {"bpe-trained": 18000, "best": 20000, "morph-best": 18000}
+
+
 def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed():
     names = ["bpe-trained", "morph:source=voikko", "morph:source=simplemma", "morph-shuf:source=voikko", "mine.py"]
     assert report.pairs_among(names) == [
@@ -384,6 +389,14 @@ def russian(make):
     return results
 
 
+def test_the_gain_is_split_on_the_seeds_that_both_arms_have(russian):
+    runs = russian("bpe-trained", [2.0, 2.0, 9.0]) + russian("morph-best", [1.9, 1.9])
+    for run, bits, rare in zip(runs, [200, 200, 900, 190, 190], [80, 80, 1, 72, 74], strict=True):
+        run["test"]["bits"], run["test_parts"]["seen"][answer.RARE] = bits, rare
+        run["valid"]["bits_per_char"], run["train_tokens"] = bits / 50, 100 if bits >= 200 else 125
+    assert list(answer.parts(runs)) == [["Russian", "-0.2000 ± 0.0000 (2)", "+25%", "40%", "70%"]]
+
+
 def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
     runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
@@ -393,7 +406,7 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
-    languages, controls, rungs, worth, _ = (rows for *_, rows in answer.tables(runs, write_lines(Path("log"), log)))
+    languages, _, controls, rungs, worth, _ = (rows for *_, rows in answer.tables(runs, write_lines(Path("log"), log)))
     assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
     assert [row[2:] for row in controls] == [["from simplemma alone", "-0.1000 ± 0.0000 (2)"]]
     assert [(row[1], row[-1][:7]) for row in rungs] == [("7,250", "-0.2000"), ("29,000", "-0.1500")]
