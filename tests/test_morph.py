@@ -263,6 +263,14 @@ def test_a_change_that_is_little_like_a_slot_joins_it_only_if_the_slot_is_large(
     assert (slots["taloon"] == slots["kalaan"]) == joins
 
 
+def test_the_neighbours_of_one_common_form_do_not_drown_those_of_many_rare_ones():
+    rare = [f"k{vowel}{consonant}a" for vowel in "aeiou" for consonant in "lmrstvnphj"]
+    row_of = dict.fromkeys(["common", *rare], 0) | {"first": 1, "second": 2}
+    text = ["a common"] * 1000 + [f"b {form}" for form in rare] * 4 + ["a first", "b second"] * 1000
+    mixed, after_a, after_b = build_dictionary.neighbours_of(row_of, 3, text)
+    assert mixed @ after_b > 0 > mixed @ after_a
+
+
 def test_the_commonest_change_chooses_again_once_the_slots_are_there():
     lemmas = [f"k{vowel}{consonant}{last}" for vowel in "aeiou" for consonant in "lmrst" for last in "aä"]
     lemma_of = {lemma + lemma[-1] + "n": lemma for lemma in lemmas} | {"taloon": "talo"}
