@@ -66,29 +66,25 @@ TINY |= dict(lr=5e-3, table_lr=0.04, warmup=10, eval_every=50)
 
 PRESETS = {"study": STUDY, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": TINY}
 
-# What three kinds of arm were tuned to: by preset, and then by preset and language. Their kin borrow these values.
-BASELINE: dict[str, Values] = {
-    "small": {},
-    "small ru": dict(vocab=13000),
+
+def vocabs(**by_language: int) -> dict[str, Values]:
+    """The vocabulary that did best in each language's trials at `small`."""
+    return {f"small {language}": dict(vocab=size) for language, size in by_language.items()}
+
+
+# What the arms were tuned to: by preset, and then by preset and language. An arm without trials borrows from its kin.
+BASELINE = vocabs(ru=13000) | {
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.03),  # 1.2 passes at 12,000 tokens cost as much as one at 16,000
     "tiny": dict(lr=1.5e-3, table_lr=0.02),
 }
-FACTORED: dict[str, Values] = {
+FACTORED = vocabs(ru=18000, de=18000, en=30000) | {
     "small": dict(vocab=20000, rank=4, lr=0.006, table_lr=0.012),
-    "small en": dict(vocab=30000),
-    "small ru": dict(vocab=18000),
-    "small de": dict(vocab=18000),
     "large": dict(lr=0.003, table_lr=0.006),
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.01, rank=16),
     "tiny": dict(table_lr=0.01),
 }
-MORPH_FACTORED = FACTORED | {  # the same table over the tokens of `morph`, which want other vocabularies
-    "small": FACTORED["small"] | dict(vocab=18000),
-    "small en": dict(vocab=22000),
-    "small fi": dict(vocab=14000),
-    "small ru": dict(vocab=18000),
-    "small de": dict(vocab=13000),
-}
+MORPH_FACTORED = FACTORED | vocabs(fi=14000, ru=18000, de=13000, en=22000)  # the same table over the tokens of `morph`
+MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
 HAD_TRIALS = {  # compare.py calls any other arm untuned
     "small en": ["bpe-trained", "best", "best-nodict", "morph-best"],
     "small fi": ["bpe-trained", "best-nodict", "morph-best"],
@@ -158,10 +154,10 @@ ARMS = {
     "best-nospell": Arm("bpe-trained", partial(factored, without=("spelling",)), "v6", FACTORED),
     "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", FACTORED),
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
-    "morph": Arm("morph", free, "v6", BASELINE),
+    "morph": Arm("morph", free, "v6", BASELINE | vocabs(fi=13000, ru=13000)),
     "morph-best": Arm("morph", factored, "v6", MORPH_FACTORED),
     "morph-nodict": Arm("morph", factored, "", FACTORED),
-    "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE),
+    "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE | vocabs(fi=13000, ru=9000)),
     "unigram": Arm("unigram", tuned=BASELINE),
     "morfessor": Arm("morfessor", tuned=BASELINE),
 }

@@ -3,10 +3,12 @@
 python tokenize_words.py --data=demo --tokenizer=word --out=shards/demo
 """
 
+import io
 import json
 import math
 import operator
 import random
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -333,18 +335,37 @@ def fit_morph(
     return MorphTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph)
 
 
+def unigram_scores(paragraphs: Iterable[str], size: int, pattern: str) -> dict[str, float]:
+    """Each piece's log probability. SentencePiece gets running text: from a list of words it misses common ones."""
+    import sentencepiece
+
+    pieces = chain.from_iterable(map(regex.compile(pattern).findall, paragraphs))
+    words = [sys.intern(word[:64]) for word in pieces if word.isprintable()]
+    cli.require(words, "the training text has no words for the unigram model")
+    words = words[:: len(words) // 5_000_000 + 1]  # its memory grows with them
+    options: dict[str, Any] = dict(normalization_rule_name="identity", character_coverage=1.0)  # the text as it is
+    options |= dict(add_dummy_prefix=False, remove_extra_whitespaces=False, allow_whitespace_only_pieces=True)
+    options |= dict(split_by_unicode_script=False, split_by_number=False)  # the pattern has made the cuts
+    options |= dict(vocab_size=max(size, len(set("".join(words))) + 2), hard_vocab_limit=False, bos_id=-1, eos_id=-1)
+    options |= dict(max_sentencepiece_length=32, num_threads=1, minloglevel=2)
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(words), model_writer=file, **options)
+    model = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
+    return {model.id_to_piece(i).replace("▁", " "): model.get_score(i) for i in range(1, len(model))}  # 0 is <unk>
+
+
 def fit_unigram(paragraphs: Iterable[str], size: int, pattern: str) -> Tokenizer:
-    """Kudo's unigram model, over the same bytes and the same pieces of text as the trained BPE."""
-    from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+    """Kudo's unigram model, over the same pieces of text as the trained BPE. What it lacks is spelled in bytes."""
+    from tokenizers import Regex, decoders, models, pre_tokenizers
     from tokenizers import Tokenizer as Backend
 
-    backend, as_bytes = Backend(models.Unigram()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    scores = dict.fromkeys(sorted(as_bytes.alphabet()), -30.0)  # below any piece that was learned
+    for piece, score in unigram_scores(paragraphs, size, pattern).items():  # the likeliest first
+        scores[as_bytes.pre_tokenize_str(piece)[0][0]] = score
+    backend = Backend(models.Unigram(list(scores.items())[:size]))
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
     backend.decoder = decoders.ByteLevel()
-    trainer = trainers.UnigramTrainer(
-        vocab_size=size, initial_alphabet=as_bytes.alphabet(), max_piece_length=32, show_progress=False
-    )
-    backend.train_from_iterator((SURROGATES.sub("", p) for p in paragraphs), trainer)
     return Outside.wrap("unigram", "the unigram tokenizer", Document(backend.to_str()))
 
 

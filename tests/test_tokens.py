@@ -130,3 +130,13 @@ def test_a_damaged_shard_is_refused(tmp_path, prose, name):
     path.write_bytes(path.read_bytes()[:-2] + b"\1\1")
     with pytest.raises(cli.InputError, match=f"{name} is damaged; delete"):
         cached(tmp_path, prose)
+
+
+def test_the_unigram_control_keeps_common_words_whole_and_cuts_no_letter_in_two(prose):
+    cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопщрстувшжыз")
+    text = [paragraph.translate(cyrillic) for paragraph in prose]
+    tokenizer = fit("unigram", text, 1500)
+    common = tokenize_words.count_words(text, r" \p{Ll}+").most_common(100)
+    assert sum(len(tokenizer.encode(word)) == 1 for word, _ in common) >= 85
+    assert all("\ufffd" not in tokenizer.decode([i]) for i in range(256, tokenizer.separator))
+    assert fit("unigram", text, 1500).to_json() == tokenizer.to_json()
