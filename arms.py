@@ -87,8 +87,8 @@ MORPH_FACTORED = FACTORED | vocabs(fi=14000, ru=18000, de=13000, en=22000)  # th
 MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
 HAD_TRIALS = {  # compare.py calls any other arm untuned
     "small en": ["bpe-trained", "best", "best-nodict", "morph-best"],
-    "small fi": ["bpe-trained", "best-nodict", "morph-best"],
-    "small ru": ["bpe-trained", "best-nodict", "morph-best"],
+    "small fi": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "unigram", "morfessor"],
+    "small ru": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "morfessor"],
     "small de": ["bpe-trained", "best-nodict", "morph-best"],
     "cpu en": ["bpe-trained", "best"],
     "tiny en": ["bpe-trained", "best"],
@@ -158,7 +158,7 @@ ARMS = {
     "morph-best": Arm("morph", factored, "v6", MORPH_FACTORED),
     "morph-nodict": Arm("morph", factored, "", FACTORED),
     "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE | vocabs(fi=13000, ru=9000)),
-    "unigram": Arm("unigram", tuned=BASELINE),
+    "unigram": Arm("unigram", tuned=BASELINE | vocabs(fi=13000)),
     "morfessor": Arm("morfessor", tuned=BASELINE),
 }
 

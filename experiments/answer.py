@@ -28,9 +28,12 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     (BEST, "best-nodict", "all operators"),
     ("morph-nodict", "best-nodict", "the capital's operator"),
     (BEST, "morph-nodict", "the operators of inflection"),
+    (BEST, "morph", "sharing spelling, once the tokens are lemmas and operators"),
     ("morph", "morph-shuf", "that an operator means the same for each lemma"),
     ("morph", "unigram", "against pieces learned from the text alone"),
     ("morph", "morfessor", "against morphs learned from the text alone"),
+    ("unigram", BASELINE, "those pieces, with no dictionary"),
+    ("morfessor", BASELINE, "those morphs, with no dictionary"),
 ]
 RARE = "under 100 times"  # how often a word is seen in training, as evaluate.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)

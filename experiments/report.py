@@ -63,6 +63,7 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-best", "morph-nodict"),
     ("morph-nodict", "best-nodict"),
     ("morph", "morph-shuf"),
+    ("morph-best", "morph"),
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]

@@ -334,8 +334,10 @@ def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
     assert "vocab" not in stats.departures(russian[0]) and stats.differing(russian[0], english[0]) == {"vocab"}
 
 
-@pytest.mark.parametrize("language", ["fi", "ru", "de", "en"])
-@pytest.mark.parametrize("arm", ["bpe-trained", "best-nodict", "morph-best"])
+@pytest.mark.parametrize(
+    ("language", "arm"),
+    [(code, arm) for code in plan.LANGUAGES for arm in arms.HAD_TRIALS[f"small {code}"] if arm != "best"],
+)
 def test_a_tuned_vocabulary_is_that_of_the_best_stored_trial(language, arm):
     folder = report.ROOT / "real" / "runs" / "tuning"
     name = rf"{language}-{arm}-small-v\d+" if (language, arm) != ("en", "bpe-trained") else "bpe-trained-small-.*"
