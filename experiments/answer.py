@@ -32,8 +32,8 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("morph", "morph-shuf", "that an operator means the same for each lemma"),
     ("morph", "unigram", "against pieces learned from the text alone"),
     ("morph", "morfessor", "against morphs learned from the text alone"),
-    ("unigram", BASELINE, "those pieces, with no dictionary"),
-    ("morfessor", BASELINE, "those morphs, with no dictionary"),
+    ("unigram", BASELINE, "pieces learned from the text alone, against BPE"),
+    ("morfessor", BASELINE, "morphs learned from the text alone, against BPE"),
 ]
 RARE = "under 100 times"  # how often a word is seen in training, as evaluate.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
@@ -101,22 +101,25 @@ def controls(runs: list[Result]) -> Iterator[Cells]:
                     yield [language.name, f"`{arm}` - `{BASELINE}`", f"from {row.source} alone", with_seeds(found)]
 
 
-def in_step(runs: list[Result], names: list[str]) -> list[list[Result]]:
+def on_common_seeds(runs: list[Result], names: list[str]) -> list[list[Result]]:
     """Each arm's runs, on the seeds that all have."""
     by_seed = [stats.by_seed(runs, name) for name in names]
     return [[own[seed] for seed in own if all(seed in other for other in by_seed)] for own in by_seed]
 
 
 def parts(runs: list[Result]) -> Iterator[Cells]:
+    """The gain on the validation split, how much longer the stream is, and how much of the gain is in rare words."""
     for code, language in LANGUAGES.items():
-        baseline, best = in_step(runs_of(runs, code), [BASELINE, named(BEST, language.source)])
+        baseline, best = on_common_seeds(runs_of(runs, code), [BASELINE, named(BEST, language.source)])
         if both := list(zip(best, baseline, strict=True)):
             valid = stats.estimate(a["valid"]["bits_per_char"] - b["valid"]["bits_per_char"] for a, b in both)
             longer = best[0]["train_tokens"] / baseline[0]["train_tokens"] - 1
-            bits = [sum(run["test"]["bits"] for run in own) for own in (baseline, best)]
-            rare = [sum(run["test_parts"]["seen"][RARE] for run in own) for own in (baseline, best)]
-            of_gain = f"{(rare[0] - rare[1]) / (bits[0] - bits[1]):.0%}" if bits[0] > bits[1] else "no gain"
-            yield [language.name, with_seeds(valid), f"{longer:+.0%}", f"{rare[0] / bits[0]:.0%}", of_gain]
+            bits = sum(run["test"]["bits"] for run in baseline)
+            rare_bits = sum(run["test_parts"]["seen"][RARE] for run in baseline)
+            saved = bits - sum(run["test"]["bits"] for run in best)
+            rare_saved = rare_bits - sum(run["test_parts"]["seen"][RARE] for run in best)
+            of_gain = f"{rare_saved / saved:.0%}" if saved > 0 else "no gain"
+            yield [language.name, with_seeds(valid), f"{longer:+.0%}", f"{rare_bits / bits:.0%}", of_gain]
 
 
 def rungs(runs: list[Result]) -> Iterator[Cells]:
@@ -181,7 +184,8 @@ def grammar(runs: list[Result]) -> Iterator[Cells]:
 def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cells]]]:
     """(title, header, rows). A number in brackets counts the seeds."""
     gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in METHODS)
-    of_parts = "language, on the validation split, tokens, rare words' share of the baseline's bits, and of the gain"
+    of_parts = "language, validation bits/char, training tokens, "
+    of_parts += "rare words' share of the baseline's bits, their share of the gain"
     return [
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
