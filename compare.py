@@ -10,6 +10,7 @@ import csv
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -104,6 +105,7 @@ class Runner:
         running: dict[int, Job] = {}  # by its place among the cores or the GPUs
         environments = job_environments(min(self.n_jobs, len(waiting)))
         bar = tqdm(desc="runs", total=len(waiting), leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}")
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the runs stop too
         try:
             while waiting or running:
                 for place, job in list(running.items()):
@@ -132,6 +134,7 @@ class Runner:
                     bar.refresh()
                 time.sleep(0.2 if running else 0)
         finally:
+            signal.signal(signal.SIGTERM, usual)
             bar.close()
             for job in running.values():
                 if job.process:

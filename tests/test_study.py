@@ -21,6 +21,7 @@ import sweep
 from conftest import ROOT, SHARED, write_lines
 
 import arms
+import checkpoint
 import cli
 import compare
 import corpus
@@ -277,6 +278,17 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
         sweep.main([*argv, f"--dtype={other}"])
 
 
+def test_a_sweep_that_is_told_to_stop_stops_its_runs(flags):
+    argv = [*flags, "--arms=free", "--seeds=1", "--paras=300", "--steps=5000", "--out=real"]
+    stopped = subprocess.Popen([sys.executable, ROOT / "experiments/sweep.py", *argv])
+    while stopped.poll() is None and not list(Path("runs").glob("*/train.log")):
+        time.sleep(0.02)
+    (log,) = Path("runs").glob("*/train.log")
+    assert checkpoint.is_alive(log.parent)
+    stopped.terminate()
+    assert stopped.wait() != 0 and not checkpoint.is_alive(log.parent)
+
+
 def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result(flags, monkeypatch):
     argv = [*flags, "--arms=free", "--seeds=1", "--paras=300", "--out=real"]
     sweep.main([*argv, "--runs=elsewhere"])
@@ -399,6 +411,14 @@ def test_the_gain_is_split_on_the_seeds_that_both_arms_have(russian):
     assert list(answer.parts(runs)) == [["Russian", "-0.2000 ± 0.0000 (2)", "+25%", "40%", "70%"]]
 
 
+def test_the_steps_share_the_gain_on_the_seeds_that_all_four_arms_have(russian):
+    runs = russian("bpe-trained", [2.0, 2.2, 9.0]) + russian("best-nodict", [1.95, 2.15, 1.0])
+    runs += russian("morph-nodict", [1.96, 2.16])
+    assert list(answer.steps(runs)) == []
+    assert list(answer.steps(runs + russian("morph-best", [1.9, 2.1, 1.0]))) == [["Russian", "50%", "-10%", "60%", "2"]]
+    assert list(answer.steps(runs + russian("morph-best", [2.5]))) == [["Russian", *["no gain"] * 3, "1"]]
+
+
 def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
     runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
@@ -408,7 +428,8 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
-    languages, _, controls, rungs, worth, _ = (rows for *_, rows in answer.tables(runs, write_lines(Path("log"), log)))
+    tables = answer.tables(runs, write_lines(Path("log"), log))
+    languages, _, controls, _, rungs, worth, _ = (rows for *_, rows in tables)
     assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
     assert [row[2:] for row in controls] == [["from simplemma alone", "-0.1000 ± 0.0000 (2)"]]
     assert [(row[1], row[-1][:7]) for row in rungs] == [("7,250", "-0.2000"), ("29,000", "-0.1500")]
