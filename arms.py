@@ -88,7 +88,7 @@ MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
 HAD_TRIALS = {  # compare.py calls any other arm untuned
     "small en": ["bpe-trained", "best", "best-nodict", "morph-best"],
     "small fi": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "unigram", "morfessor"],
-    "small ru": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "morfessor"],
+    "small ru": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "unigram", "morfessor"],
     "small de": ["bpe-trained", "best-nodict", "morph-best"],
     "cpu en": ["bpe-trained", "best"],
     "tiny en": ["bpe-trained", "best"],
