@@ -101,10 +101,6 @@ def controls(runs: list[Result]) -> Iterator[Cells]:
         for first, second, meaning in CONTROLS:
             if found := gap(own, first, second, language.source):
                 yield [language.name, f"`{first}` - `{second}`", meaning, with_seeds(found)]
-        for row in rows_of("controls", code):
-            for arm in row.arms.split(",") if row.source else []:
-                if found := gap(own, arm, BASELINE, row.source):
-                    yield [language.name, f"`{arm}` - `{BASELINE}`", f"from {row.source} alone", with_seeds(found)]
 
 
 def on_common_seeds(runs: list[Result], names: list[str]) -> list[list[Result]]:
@@ -122,6 +118,24 @@ def steps(runs: list[Result]) -> Iterator[Cells]:
             gain = scores[0] - scores[-1]
             shares = [f"{(before - after) / gain:.0%}" if gain > 0 else "no gain" for before, after in pairwise(scores)]
             yield [language.name, *shares, str(len(ladder[0]))]
+
+
+def sources(runs: list[Result]) -> Iterator[Cells]:
+    """How much of an arm's gain is left when another source takes the place of the language's own."""
+    for code, language in LANGUAGES.items():
+        for row in rows_of("controls", code):
+            for arm in row.arms.split(",") if row.source else []:
+                names = [BASELINE, named(arm, language.source), named(arm, row.source)]
+                baseline, own, other = on_common_seeds(runs_of(runs, code), names)
+                usual = gap(baseline + own, arm, BASELINE, language.source)
+                found = gap(baseline + other, arm, BASELINE, row.source)
+                if usual and found:
+                    kept = f"{found.mean / usual.mean:.0%}" if usual.mean < 0 else "no gain"
+                    cost = stats.estimate(
+                        a["bits_per_char"] - b["bits_per_char"] for a, b in zip(other, own, strict=True)
+                    )
+                    swap = f"{row.source} for {language.source}"
+                    yield [language.name, f"`{arm}`", swap, str(cost), with_seeds(found), kept]
 
 
 def parts(runs: list[Result]) -> Iterator[Cells]:
@@ -203,11 +217,13 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
     gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in METHODS)
     of_parts = "language, validation bits/char, training tokens, "
     of_parts += "rare words' share of the baseline's bits, their share of the gain"
+    of_sources = f"language, arm, source, cost, the arm - `{BASELINE}`, gain kept"
     return [
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),
         ("Each step's share of the gain", f"language, {', '.join(STEPS.values())}, seeds", list(steps(runs))),
+        ("Does the analyser matter?", of_sources, list(sources(runs))),
         ("Does it last?", f"language, paragraphs, TFLOPs, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
         ("What is it worth?", f"language, `{BEST}`, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),
         ("Does it teach grammar?", f"language, part, pairs, `{BASELINE}` %, `{BEST}` %, gain", list(grammar(runs))),

@@ -419,6 +419,15 @@ def test_the_steps_share_the_gain_on_the_seeds_that_all_four_arms_have(russian):
     assert list(answer.steps(runs + russian("morph-best", [2.5]))) == [["Russian", *["no gain"] * 3, "1"]]
 
 
+def test_two_sources_are_compared_on_the_seeds_that_both_have(russian):
+    runs = russian("bpe-trained", [2.0, 2.0, 2.0]) + russian("morph", [1.95], "--source=simplemma")
+    assert list(answer.sources(runs)) == []
+    assert [row[3:] for row in answer.sources(runs + russian("morph", [1.8, 1.0]))] == [
+        ["+0.1500", "-0.0500 (1)", "25%"]
+    ]
+    assert [row[-1] for row in answer.sources(runs + russian("morph", [2.1]))] == ["no gain"]
+
+
 def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
     runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
@@ -429,9 +438,12 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
     tables = answer.tables(runs, write_lines(Path("log"), log))
-    languages, _, controls, _, rungs, worth, _ = (rows for *_, rows in tables)
+    languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
     assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
-    assert [row[2:] for row in controls] == [["from simplemma alone", "-0.1000 ± 0.0000 (2)"]]
+    assert controls == []
+    assert [row[2:] for row in sources] == [
+        ["simplemma for pymorphy3", "+0.0500 ± 0.0000", "-0.1000 ± 0.0000 (2)", "67%"]
+    ]
     assert [(row[1], row[-1][:7]) for row in rungs] == [("7,250", "-0.2000"), ("29,000", "-0.1500")]
     assert worth == [["Russian", "1.8600", "1x: 2.0100; 2x: 1.9100; 4x: 1.8100", "2.8x", "2"]]
 
