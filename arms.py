@@ -72,6 +72,11 @@ def vocabs(**by_language: int) -> dict[str, Values]:
     return {f"small {language}": dict(vocab=size) for language, size in by_language.items()}
 
 
+def rates(times: float) -> dict[str, Values]:
+    """The multiple of the baseline's rates that did best in an arm's trials at `small`."""
+    return {"small": dict(lr=times * SMALL["lr"], table_lr=times * SMALL["table_lr"])}
+
+
 # What the arms were tuned to: by preset, and then by preset and language. An arm without trials borrows from its kin.
 BASELINE = vocabs(ru=13000) | {
     "cpu": dict(vocab=12000, passes=1.2, table_lr=0.03),  # 1.2 passes at 12,000 tokens cost as much as one at 16,000
@@ -85,11 +90,13 @@ FACTORED = vocabs(ru=18000, de=18000, en=30000) | {
 }
 MORPH_FACTORED = FACTORED | vocabs(fi=14000, ru=18000, de=13000, en=22000)  # the same table over the tokens of `morph`
 MORPH_FACTORED["small"] = FACTORED["small"] | dict(vocab=18000)
+FREE, AFFINE = rates(2), rates(0.5)
+OF_THE_STUDY = ["free", "translate", "linear", "affine", "shufroot", "lex-v6", "lex-v3"]
 HAD_TRIALS = {  # compare.py calls any other arm untuned
-    "small en": ["bpe-trained", "best", "best-nodict", "morph-best"],
+    "small en": ["bpe-trained", "best", "best-nodict", "morph-best", "morph", *OF_THE_STUDY],
     "small fi": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "unigram", "morfessor"],
     "small ru": ["bpe-trained", "best-nodict", "morph-best", "morph", "morph-shuf", "unigram", "morfessor"],
-    "small de": ["bpe-trained", "best-nodict", "morph-best"],
+    "small de": ["bpe-trained", "best-nodict", "morph-best", "morph"],
     "cpu en": ["bpe-trained", "best"],
     "tiny en": ["bpe-trained", "best"],
 }
@@ -134,27 +141,27 @@ class Arm(NamedTuple):
 ARMS = {
     "bpe": Arm("bpe"),
     "bpe-trained": Arm("bpe-trained", tuned=BASELINE),
-    "free": Arm("word"),
-    "translate": Arm("word", partial(affine, mode="translate"), "v6"),
+    "free": Arm("word", tuned=FREE),
+    "translate": Arm("word", partial(affine, mode="translate"), "v6", rates(0.5)),
     "linear": Arm("word", partial(affine, mode="linear"), "v6"),
-    "affine": Arm("word", affine, "v6"),
+    "affine": Arm("word", affine, "v6", AFFINE),
     "shufroot": Arm("word", partial(affine, null=True), "v6"),
     "lex-v6": Arm("lex-v6", free, "v6"),
-    "lex-v3": Arm("lex-v3", free, "v3"),
-    "deriv-tr": Arm("word", partial(affine, derivation="translate"), "v3"),
-    "deriv-aff": Arm("word", partial(affine, derivation="affine"), "v3"),
-    "deriv-rot": Arm("word", partial(affine, derivation="rotate"), "v3"),
-    "deriv-shuf": Arm("word", partial(affine, derivation="affine", null=True), "v3"),
-    "proto": Arm("word", from_bert),
-    "proto-shuf": Arm("word", partial(from_bert, null=True)),
-    "proto-frozen": Arm("word", partial(from_bert, frozen=True)),
+    "lex-v3": Arm("lex-v3", free, "v3", rates(2)),
+    "deriv-tr": Arm("word", partial(affine, derivation="translate"), "v3", AFFINE),
+    "deriv-aff": Arm("word", partial(affine, derivation="affine"), "v3", AFFINE),
+    "deriv-rot": Arm("word", partial(affine, derivation="rotate"), "v3", AFFINE),
+    "deriv-shuf": Arm("word", partial(affine, derivation="affine", null=True), "v3", AFFINE),
+    "proto": Arm("word", from_bert, tuned=FREE),
+    "proto-shuf": Arm("word", partial(from_bert, null=True), tuned=FREE),
+    "proto-frozen": Arm("word", partial(from_bert, frozen=True), tuned=FREE),
     "best": Arm("bpe-trained", factored, "v6", FACTORED),
     "best-shuf": Arm("bpe-trained", partial(factored, null=True), "v6", FACTORED),
     "best-nodict": Arm("bpe-trained", factored, "", FACTORED),
     "best-nospell": Arm("bpe-trained", partial(factored, without=("spelling",)), "v6", FACTORED),
     "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", FACTORED),
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", FACTORED),
-    "morph": Arm("morph", free, "v6", BASELINE | vocabs(fi=13000, ru=13000)),
+    "morph": Arm("morph", free, "v6", BASELINE | vocabs(fi=13000, ru=13000, de=13000, en=13000)),
     "morph-best": Arm("morph", factored, "v6", MORPH_FACTORED),
     "morph-nodict": Arm("morph", factored, "", FACTORED),
     "morph-shuf": Arm("morph-shuf", free, "v6", BASELINE | vocabs(fi=13000, ru=9000)),

@@ -350,12 +350,23 @@ def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
     ("language", "arm"),
     [(code, arm) for code in plan.LANGUAGES for arm in arms.HAD_TRIALS[f"small {code}"] if arm != "best"],
 )
-def test_a_tuned_vocabulary_is_that_of_the_best_stored_trial(language, arm):
+def test_the_tuned_values_are_those_of_the_best_stored_trial(language, arm):
     folder = report.ROOT / "real" / "runs" / "tuning"
-    name = rf"{language}-{arm}-small-v\d+" if (language, arm) != ("en", "bpe-trained") else "bpe-trained-small-.*"
+    name = rf"{language}-{arm}-small-v\d+(-rate[\d.]+)?"
+    if (language, arm) == ("en", "bpe-trained"):
+        name = "bpe-trained-small-.*"
     trials = [json.loads(path.read_text()) for path in folder.glob("*.json") if re.fullmatch(name, path.stem)]
     best = min(trials, key=lambda trial: trial["valid"]["bits_per_char"])
-    assert arms.values("small", arm, language=language)["vocab"] == best["config"]["vocab"]
+    tuned = arms.values("small", arm, language=language)
+    for key in "vocab", "lr", "table_lr":
+        assert tuned[key] == best["config"][key], key
+
+
+@pytest.mark.parametrize(("arm", "kin"), [("deriv", "affine"), ("proto", "free")])
+def test_an_arm_without_trials_has_the_values_of_the_arm_that_it_is_set_against(arm, kin):
+    for preset in arms.PRESETS:
+        found = [arms.values(preset, name) for name in arms.ARMS if name.startswith(arm)]
+        assert found and all(values == arms.values(preset, kin) for values in found)
 
 
 def test_a_language_without_trials_does_not_take_the_large_vocabulary_of_english():
