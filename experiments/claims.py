@@ -47,10 +47,15 @@ def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
 
 
 def contrasts(groups: Groups, first: str, second: str) -> dict[str, Estimate]:
-    """A difference in each setting that has it. Of one setting in two precisions, that with more seeds speaks."""
-    found, example = {}, {}
+    """A difference in each setting that has it. Of one setting in two precisions, that with more seeds speaks.
+
+    Runs that stand in several settings count in the first alone.
+    """
+    found, example, counted = {}, {}, []
     for name, runs in groups.items():
-        if gap := contrast(runs, first, second):
+        own = [run for run in runs if run["arm"] in (first, second)]
+        if own not in counted and (gap := contrast(own, first, second)):
+            counted.append(own)
             found[name] = gap
             example[name] = next(run for run in runs if run["arm"] == first)
     outvoted = set()

@@ -224,6 +224,17 @@ def test_a_claim_has_one_row_for_a_setting_and_a_verdict_without_a_slope(make, w
     assert compute[5].endswith(") against --n_layer=4")
 
 
+def test_runs_that_stand_in_two_settings_give_a_claim_one_row(make):
+    usual = make(STUDY)
+    groups = {"plain": usual, "spelled out": usual + make({"linear": [2.1] * 3})}
+    rows = [(row.measure, row.setting) for row in claims.rows(groups) if row.verdict != "not run"]
+    assert rows == [
+        ("`affine` - `free`", "plain"),
+        ("`affine` - `shufroot`", "plain"),
+        ("`linear` - `free`", "spelled out"),
+    ]
+
+
 def test_one_seed_is_listed_only_where_nothing_else_answers(make):
     one = make({"free": [2.0], "affine": [2.5], "linear": [2.1]}, table_lr=0.5)
     seeds = [(row[1], row[4]) for row in claims.rows(report.group(make(STUDY) + one))]
