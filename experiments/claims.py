@@ -47,9 +47,10 @@ def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
 
 
 def contrasts(groups: Groups, first: str, second: str) -> dict[str, Estimate]:
-    """A difference in each setting that has it. Of one setting in two precisions, that with more seeds speaks.
+    """The difference between two arms in each setting that has both.
 
-    Runs that stand in several settings count in the first alone.
+    The same runs can belong to several settings, and are then reported only under the first. Where a setting was run
+    in two precisions, only the one with more seeds is reported.
     """
     found, example, counted = {}, {}, []
     for name, runs in groups.items():
