@@ -12,12 +12,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import sweep
-from questions import DTYPE, LANGUAGES, PLAN
+from questions import DTYPE, LANGUAGES, MORPHYNET, PLAN
 
+import build_dictionary
 import cli
 import corpus
+import forests
 
-corpora = ""  # the folder of the corpora and the minimal pairs
+corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
 questions = "languages,grammar,controls,rungs,worth,claims"  # with commas between
 languages = "fi,ru,de,en"  # with commas between
 jobs = 1  # runs at once
@@ -38,6 +40,15 @@ def write_quarter(data: Path, paras: int, folder: Path) -> int:
     return len(texts["train"])
 
 
+def write_forest_v3(morphynet: Path) -> None:
+    """MorphyNet's download gives another forest, whose runs could not be paired with the stored ones."""
+    built = build_dictionary.add_derivation(forests.load(), build_dictionary.read_morphynet(morphynet))
+    path = forests.destination("v3")
+    if not path.exists():
+        forests.save(built, path)
+    cli.require(forests.load(path)["parent"] == built["parent"], f"{path} was not built from {morphynet}; move it away")
+
+
 def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
     """The flags of each sweep."""
     for row in PLAN:
@@ -49,6 +60,8 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
             if row.quarter:
                 whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
                 paras = write_quarter(whole, paras, data)
+            if "lex-v3" in row.arms.split(","):
+                write_forest_v3(Path(cfg.corpora, MORPHYNET))
             flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
             flags += [f"--source={row.source or language.source}", "--preset=small", f"--tflops={row.tflops}"]
             if row.question == "grammar":
@@ -61,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     for flag, known in ("questions", questions), ("languages", languages):
         cli.require(set(vars(cfg)[flag].split(",")) <= set(known.split(",")), f"--{flag} takes some of {known}")
-    for flags in sweeps(cfg):
+    for flags in list(sweeps(cfg)):  # so that a bad quarter or forest is refused before hours of training
         sweep.main([*flags, f"--jobs={cfg.jobs}", f"--out={cfg.out}", f"--runs={cfg.runs}"])
 
 

@@ -28,6 +28,7 @@ LANGUAGES = {
     "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de"),
     "en": Language("English", "wiki", 10000, "", "grammar/blimp"),
 }
+MORPHYNET = "morphynet/eng.derivational.v1.tsv.xz"  # the derivations of lex-v3
 DTYPE = "fp32"  # any CPU has it, and two runs can be compared only if they have the same precision
 BOTH = "bpe-trained,morph-best"
 PLAN = [  # a rung's budget is in proportion to its text

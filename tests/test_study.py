@@ -2,7 +2,9 @@
 
 import copy
 import json
+import lzma
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -21,10 +23,12 @@ import sweep
 from conftest import ROOT, SHARED, write_lines
 
 import arms
+import build_dictionary
 import checkpoint
 import cli
 import compare
 import corpus
+import forests
 import probe
 import stats
 import step
@@ -407,6 +411,26 @@ def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
     numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
     assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 2)
     assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
+
+
+def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_any_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
+    monkeypatch.setattr(build_dictionary, "MIN_EDGES", 1)
+    asked = []
+    monkeypatch.setattr(sweep, "main", asked.append)
+    edges = tmp_path / plan.MORPHYNET
+    edges.parent.mkdir()
+    edges.write_bytes(lzma.compress(b"happy\tunhappy\tJ\tJ\tun\tprefix\n"))
+    flags = [f"--corpora={tmp_path}", "--questions=languages,claims", "--languages=en"]
+    plan.main(flags)
+    assert forests.load(tmp_path / "forest_v3.json")["parent"]["unhappy"] == ["pre.un", "happy"]
+    plan.main(flags)
+    assert len(asked) == 4
+
+    edges.write_bytes(lzma.compress(b"kind\tunkind\tJ\tJ\tun\tprefix\n"))
+    with pytest.raises(cli.InputError, match="was not built from"):
+        plan.main(flags)
+    assert len(asked) == 4 and "unhappy" in forests.load(tmp_path / "forest_v3.json")["parent"]
 
 
 @pytest.fixture
