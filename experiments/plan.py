@@ -18,6 +18,7 @@ import build_dictionary
 import cli
 import corpus
 import forests
+from arms import ARMS
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
 questions = "languages,grammar,controls,rungs,worth,claims"  # with commas between
@@ -41,7 +42,10 @@ def write_quarter(data: Path, paras: int, folder: Path) -> int:
 
 
 def write_forest_v3(morphynet: Path) -> None:
-    """MorphyNet's download gives another forest, whose runs could not be paired with the stored ones."""
+    """Build forest v3 from this copy of MorphyNet, and refuse to go on if a different v3 is already there.
+
+    The stored runs used this copy. The download gives another forest, whose runs cannot be paired with them.
+    """
     built = build_dictionary.add_derivation(forests.load(), build_dictionary.read_morphynet(morphynet))
     path = forests.destination("v3")
     if not path.exists():
@@ -60,7 +64,7 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
             if row.quarter:
                 whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
                 paras = write_quarter(whole, paras, data)
-            if "lex-v3" in row.arms.split(","):
+            if any(ARMS[arm].forest == "v3" for arm in row.arms.split(",")):
                 write_forest_v3(Path(cfg.corpora, MORPHYNET))
             flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
             flags += [f"--source={row.source or language.source}", "--preset=small", f"--tflops={row.tflops}"]
@@ -74,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     for flag, known in ("questions", questions), ("languages", languages):
         cli.require(set(vars(cfg)[flag].split(",")) <= set(known.split(",")), f"--{flag} takes some of {known}")
-    for flags in list(sweeps(cfg)):  # so that a bad quarter or forest is refused before hours of training
+    planned = list(sweeps(cfg))  # writes the quarters and the forest now, so that an error comes before any training
+    for flags in planned:
         sweep.main([*flags, f"--jobs={cfg.jobs}", f"--out={cfg.out}", f"--runs={cfg.runs}"])
 
 
