@@ -12,6 +12,7 @@ import torch
 
 import arms
 import cli
+import compare
 import corpus
 import forests
 import hardware
@@ -82,6 +83,19 @@ def one_thread():
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Jobs run here, which saves the start of a process. Lists those that ran."""
+    started = []
+
+    def start(job, environment):
+        started.append(job.cfg)
+        train.main([*job.flags, f"--out={job.folder}"])
+
+    monkeypatch.setattr(compare, "start", start)
+    return started
 
 
 @pytest.fixture

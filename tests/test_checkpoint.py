@@ -126,7 +126,7 @@ def test_a_new_flag_leaves_the_names_and_the_pairing_of_older_runs(flags, run, m
 
 
 def test_every_flag_since_the_release_has_an_implied_value():
-    released = json.loads((ROOT / "tests/release/pins.json").read_text())["flags"]["train"]
+    released = json.loads((ROOT / "tests/release/0.1.0/pins.json").read_text())["flags"]["train"]
     defaults = cli.flags(vars(train), [])[0]
     assert {key: defaults[key] for key in defaults.keys() - released.keys()} == checkpoint.IMPLIED
 

@@ -59,19 +59,6 @@ def arm_file(code, name="mine.py"):
     return str(write_lines(Path(name), [code]))
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """Jobs run here, which saves the start of a process. Lists those that ran."""
-    started = []
-
-    def start(job, environment):
-        started.append(job.cfg)
-        train.main([*job.flags, f"--out={job.folder}"])
-
-    monkeypatch.setattr(compare, "start", start)
-    return started
-
-
 def test_a_file_that_restates_the_baseline_differs_by_exactly_zero_and_only_what_is_missing_is_trained(
     flags, capsys, request
 ):

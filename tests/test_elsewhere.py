@@ -32,7 +32,9 @@ from model import AffineEmbedding
 GUIDE = (ROOT / "docs" / "ELSEWHERE.md").read_text(encoding="utf-8")
 SNIPPETS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 (GENERATE,) = (snippet for snippet in SNIPPETS if "pipeline(" in snippet and "remote" not in snippet)
-NANOGPT, TRANSFORMERS = ((ROOT / "tests/release" / name).read_text() for name in ("nanogpt.txt", "transformers.txt"))
+NANOGPT, TRANSFORMERS = (
+    (ROOT / "tests/release/0.1.0" / name).read_text() for name in ("nanogpt.txt", "transformers.txt")
+)
 WORDS = [" walk", " walked", " Walked", "walked", " mice", " the"]
 
 

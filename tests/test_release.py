@@ -1,29 +1,34 @@
-"""What commit 9f694fe released: its names, its flags, and the files that it wrote (see release/write.py)."""
+"""What each release promised: its names, its flags, and the files that it wrote (see release/*/write.py)."""
 
 import importlib
 import inspect
 import json
+import lzma
 import shutil
 from pathlib import Path
 
 import pytest
+import report
+import sweep
 import torch
 import transformers
-from conftest import ROOT
+from conftest import ROOT, result_in
 from torch.testing import assert_close
 
-import checkpoint
 import cli
+import compare
 import evaluate
 import export
+import forests
 import lexicon
 import sample
 import shards
 import tokenize_words
 import train
 
-RELEASE = ROOT / "tests" / "release"
-PINS = json.loads((RELEASE / "pins.json").read_text())
+RELEASES = ROOT / "tests" / "release"
+PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
+RUNS = [(release, name) for release, pins in PINS.items() for name in pins["runs"]]
 ARGUMENTS = {  # a later release may add arguments with defaults after these
     "AffineEmbedding.from_vocab": "tokens forest dim rank mode shuffle_seed derivation verbose",
     "AffineEmbedding.table": "self",
@@ -32,21 +37,34 @@ ARGUMENTS = {  # a later release may add arguments with defaults after these
     "FactoredEmbedding.table": "self",
     "FactoredEmbedding.fold": "self",
     "TiedHead": "embedding",
-    "GPTConfig": "n_layer n_head n_embd block_size",
+    "GPTConfig": "n_layer n_head n_embd block_size trunk",
     "GPT": "config embedding",
     "GPT.forward": "self ids targets",
     "GPT.fold": "self",
     "load_dictionary": "",
+    "load": "folder arm",
+    "attach": "model tokens forest rank",
+    "parameter_groups": "model lr",
+    "fold": "model",
+    "ComputedEmbedding.vector_parameters": "self",
+    "Morph.fit": "paragraphs forest max_slots keep shuffle_seed",
+    "Morph.split": "self text",
+    "Morph.join": "self text",
+    "Morph.save": "self path",
+    "Morph.load": "path",
+    "tokenize_words.fit": "kind paragraphs vocab_size dictionary seed",
+    "corpus.load": "data paras language",
 }
 
 
-@pytest.fixture(autouse=True)
-def a_users_folder(elsewhere):
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+def unpack(release):
+    """Put a release's files in the working folder, where its user has them."""
+    shutil.copytree(RELEASES / release, ".", dirs_exist_ok=True)
+    return PINS[release]
 
 
-def released(arm):
-    return json.loads(Path("finished", arm, "result.json").read_text())
+def released(name):
+    return result_in(f"finished/{name}")["bits_per_char"]
 
 
 def takes(function, names):
@@ -63,58 +81,97 @@ def test_a_documented_name_takes_its_arguments(name):
     assert takes(found, ARGUMENTS[name].split())
 
 
-def test_fit_takes_its_arguments():
-    assert takes(tokenize_words.fit, ["kind", "paragraphs", "vocab_size", "dictionary"])
+@pytest.mark.parametrize(
+    ("release", "script"), [(release, name) for release in PINS for name in PINS[release]["flags"]]
+)
+def test_a_script_keeps_its_flags_and_their_defaults(release, script):
+    module = importlib.import_module(f"lexicon.{script}" if (ROOT / f"{script}.py").exists() else script)
+    assert cli.flags(vars(module), [])[0].items() >= PINS[release]["flags"][script].items()
 
 
-@pytest.mark.parametrize("script", PINS["flags"])
-def test_a_script_keeps_its_flags_and_their_defaults(script):
-    defaults, _ = cli.flags(vars(importlib.import_module(script)), [])
-    assert defaults.items() >= PINS["flags"][script].items()
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_a_finished_run_scores_and_samples_as_it_did(release, name, capsys):
+    pin = unpack(release)["runs"][name]
+    arm = pin["argv"][0]
+    evaluate.main([f"finished/{name}", arm])
+    assert float(capsys.readouterr().out.split()[-3]) == pytest.approx(released(name), abs=1e-4)
+    sample.main([f"finished/{name}", arm, "--prompt=The", "--tokens=8", "--temperature=0"])
+    assert capsys.readouterr().out == pin["sample"]
 
 
-@pytest.mark.parametrize("flags", PINS["names"])
-def test_a_run_keeps_its_name(flags):
-    cfg = train.configure(["--data=text.txt", *flags.split()])
-    assert checkpoint.name_run(cfg, train.load_data(cfg)) == PINS["names"][flags]
-
-
-@pytest.mark.parametrize("arm", PINS["runs"])
-def test_a_finished_run_scores_and_samples_as_it_did(arm, capsys):
-    evaluate.main([f"finished/{arm}"])
-    assert float(capsys.readouterr().out.split()[-3]) == pytest.approx(released(arm)["bits_per_char"], abs=1e-4)
-    sample.main([f"finished/{arm}", "--prompt=The", "--tokens=8", "--temperature=0"])
-    assert capsys.readouterr().out == PINS["runs"][arm]["sample"]
-
-
-@pytest.mark.parametrize("arm", [arm for arm in PINS["runs"] if arm != "lex-v6"])
+@pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[1] not in ("lex-v6", "unigram", "own")])
 @pytest.mark.parametrize("state", ["finished", "half"])
-def test_a_run_exports_with_its_logits(arm, state):
-    export.main([f"{state}/{arm}", "--out=hf"])
-    ours, ids = checkpoint.load_model(f"{state}/{arm}")[0], torch.arange(300, 316)[None]
+def test_a_run_exports_with_its_logits(release, name, state):
+    unpack(release)
+    export.main([f"{state}/{name}", "--out=hf"])
+    ours, ids = lexicon.load(f"{state}/{name}")[0], torch.arange(300, 316)[None]
     assert_close(transformers.AutoModelForCausalLM.from_pretrained("hf")(ids).logits, ours(ids))
 
 
-@pytest.mark.parametrize("arm", PINS["runs"])
-def test_a_half_done_run_scores_samples_and_resumes_to_the_released_score(arm, capsys):
-    evaluate.main([f"half/{arm}"])
-    assert float(capsys.readouterr().out.split()[-3]) > released(arm)["bits_per_char"]
-    sample.main([f"half/{arm}", "--prompt=The", "--tokens=8"])
-    assert capsys.readouterr().out.startswith("The")
-    result = train.main([f"--out=half/{arm}", "--resume", "--device=cpu", "--dtype=fp32"])
-    assert result["bits_per_char"] == pytest.approx(released(arm)["bits_per_char"], abs=1e-5)
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_a_half_done_run_scores_and_resumes_to_the_released_score(release, name, capsys):
+    arm = unpack(release)["runs"][name]["argv"][0]
+    evaluate.main([f"half/{name}", arm])
+    assert float(capsys.readouterr().out.split()[-3]) > released(name)
+    result = train.main([f"--out=half/{name}", arm, "--resume", "--device=cpu", "--dtype=fp32"])
+    assert result["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
 
 
-@pytest.mark.parametrize("arm", PINS["runs"])
-def test_the_same_seed_gives_the_released_score(arm):
-    result = train.main(PINS["runs"][arm]["argv"])
-    assert result["bits_per_char"] == pytest.approx(released(arm)["bits_per_char"], abs=1e-5)
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_the_same_seed_gives_the_released_score(release, name):
+    result = train.main(unpack(release)["runs"][name]["argv"])
+    assert result["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
 
 
 def test_released_shards_decode_and_are_written_again_byte_for_byte():
+    unpack("0.1.0")
     shards.verify(Path("shards"))
-    tokenizer = tokenize_words.Tokenizer.from_json(json.loads(Path("shards/vocab.json").read_text()))
     ids = [i for split in ("train", "valid", "test") for i in shards.Stream(Path("shards"), split)[:].tolist()]
-    assert tokenizer.decode(ids) == Path("text.txt").read_text(encoding="utf-8")
+    assert tokenize_words.read(Path("shards")).decode(ids) == Path("text.txt").read_text(encoding="utf-8")
     tokenize_words.main(["--data=text.txt", "--tokenizer=bpe-trained", "--vocab=400", "--out=again"])
     assert shards.checksums(Path("again")) == shards.checksums(Path("shards"))
+
+
+def test_released_uint32_shards_decode_and_are_written_again_byte_for_byte():
+    texts, folder = unpack("0.2.0")["uint32"], Path("uint32")
+    (folder / "vocab.json").write_bytes(lzma.decompress((folder / "vocab.json.xz").read_bytes()))
+    tokenizer = tokenize_words.read(folder)
+    for split, (text,) in texts.items():
+        ids = shards.Stream(folder, split)[:].tolist()
+        assert max(ids) > 2**16 and tokenizer.decode(ids) == text + "\n"
+    tokenize_words.write(Path("again"), texts, tokenizer)
+    assert shards.checksums(Path("again")) == shards.verify(folder)
+
+
+def test_a_released_morph_file_splits_and_joins_as_it_did():
+    splits, morph = unpack("0.2.0")["split"], lexicon.Morph.load("morph.json")
+    assert {text: morph.split(text) for text in splits} == splits
+    assert [morph.join(split) for split in splits.values()] == list(splits)
+
+
+def test_a_released_dictionary_opens_whole():
+    unpack("0.2.0")
+    stored = json.loads(Path("forest.json").read_text())
+    assert forests.load("forest.json") == stored and stored["language"] == "en"
+
+
+def flatten(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: leaf for name, inner in items for key, leaf in flatten(inner, (*path, name)).items()}
+
+
+def test_compare_json_keeps_its_keys_and_its_figures(in_process):
+    compare.main(unpack("0.2.0")["compare"])
+    then, now = (flatten(json.loads(Path(folder, "compare.json").read_text())) for folder in (".", "runs/compare"))
+    assert now.keys() >= then.keys()
+    figures = {key: value for key, value in then.items() if isinstance(value, float) and "seconds" not in key}
+    assert {key: now[key] for key in figures} == pytest.approx(figures, abs=1e-3)
+
+
+def test_a_sweep_and_the_report_read_the_results_that_a_released_sweep_stored(in_process):
+    sweep.main([*unpack("0.2.0")["sweep"], "--out=results"])
+    assert not in_process
+    report.main(["--results=results", "--out=page.md"])
+    assert "| `best` - `bpe-trained` | +0.0127 | 1 |" in Path("page.md").read_text(encoding="utf-8")

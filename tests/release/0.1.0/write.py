@@ -1,4 +1,4 @@
-"""Write this folder with the code of commit 9f694fe: python write.py CHECKOUT_OF_THAT_COMMIT
+"""Write this folder with the code of commit 9f694fe: PYTHONPATH=CHECKOUT:CHECKOUT/experiments python write.py
 
 The files are what users of that release have on disk, so never write them with later code. text.txt is the start of
 the demo text, which differs between versions of Python (Python Software Foundation, PSF License).
@@ -10,11 +10,7 @@ import io
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
-
-sys.path.insert(0, sys.argv[1])
-os.chdir(Path(__file__).parent)
 
 import torch
 
@@ -49,6 +45,7 @@ def stop_half_way(tokens, cfg, number, machine, get_batch=step.get_batch):
     return get_batch(tokens, cfg, number, machine)
 
 
+os.chdir(Path(__file__).parent)
 torch.set_num_threads(1)
 Path("text.txt").write_text("".join(line + "\n" for line in list(corpus.read_demo())[:400]), encoding="utf-8")
 Path("forest.json").write_text(json.dumps({"parent": {word: link.split() for word, link in LINKS.items()}}))
@@ -66,7 +63,6 @@ for arm, more in RUNS.items():
 for flags in NAMED:
     cfg = train.configure(["--data=text.txt", *flags.split()])
     pins["names"][flags] = train.name_run(cfg, corpus.load(cfg.data, cfg.paras))
-sys.path.insert(0, str(Path(sys.argv[1], "experiments")))
 for name in SCRIPTS + EXPERIMENTS.split():
     pins["flags"][name] = cli.flags(vars(importlib.import_module(name)), [])[0]
 tokenize_words.main(["--data=text.txt", "--tokenizer=bpe-trained", "--vocab=400", "--out=shards"])
