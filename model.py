@@ -1,7 +1,7 @@
 """A GPT, and an embedding table in which `walked` is E_walk + d_past + U_past (V_past^T E_walk).
 
 FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
-In order: the GPT, the affine table, the factored table, linking tokens to their roots, and kernels.
+Read the GPT and the affine table first. After them come the factored table, linking tokens to their roots, and kernels.
 
 This file needs only torch. To use it on its own:
 
@@ -34,6 +34,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 STD = 0.02  # of the tables' random start, and of GPT-2's weights, so that positions start no louder than words
+EPSILON = 1e-6  # of RMSNorm; torch's own depends on the precision
+ROTARY_BASE = 10000.0
 
 Vocabulary = Sequence[str] | Mapping[str, int]  # token strings in order of id, or a dict from string to id
 Forest = Mapping[str, Any]  # {"parent": {"walked": ["verb.past", "walk"]}}
@@ -76,7 +78,7 @@ class GPT(nn.Module):
             self.norm = nn.LayerNorm(config.n_embd)
         elif config.trunk == "modern":
             self.blocks = nn.Sequential(*[ModernBlock(config) for _ in range(config.n_layer)])
-            self.norm = RMSNorm(config.n_embd)
+            self.norm = nn.RMSNorm(config.n_embd, EPSILON)
         else:
             raise ValueError(f"unknown trunk {config.trunk!r}; choose gpt2 or modern")
 
@@ -145,12 +147,12 @@ class ModernBlock(nn.Module):
         super().__init__()
         d = config.n_embd
         self.n_head = config.n_head
-        self.attn_norm = RMSNorm(d)
+        self.attn_norm = nn.RMSNorm(d, EPSILON)
         self.qkv = nn.Linear(d, 3 * d, bias=False)
-        self.q_norm = RMSNorm(d // config.n_head)
-        self.k_norm = RMSNorm(d // config.n_head)
+        self.q_norm = nn.RMSNorm(d // config.n_head, EPSILON)
+        self.k_norm = nn.RMSNorm(d // config.n_head, EPSILON)
         self.attn_out = nn.Linear(d, d, bias=False)
-        self.mlp_norm = RMSNorm(d)
+        self.mlp_norm = nn.RMSNorm(d, EPSILON)
         self.mlp_gate = nn.Linear(d, config.n_hidden, bias=False)
         self.mlp_in = nn.Linear(d, config.n_hidden, bias=False)
         self.mlp_out = nn.Linear(config.n_hidden, d, bias=False)
@@ -161,26 +163,10 @@ class ModernBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        q, k = rotate(self.q_norm(q)), rotate(self.k_norm(k))
+        q, k = rotate(self.q_norm(q.to(x.dtype))), rotate(self.k_norm(k.to(x.dtype)))  # autocast leaves them in bf16
         x = x + self.attn_out(attend(q, k, v))
         h = self.mlp_norm(x)
         return x + self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h))
-
-
-class RMSNorm(nn.Module):
-    EPSILON = 1e-6  # torch's own depends on the precision
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(dim))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)  # under autocast, queries and keys come in bf16
-        mean_square = torch.linalg.vecdot(x, x)[..., None] / x.shape[-1]
-        return x * torch.rsqrt(mean_square + self.EPSILON) * self.weight
-
-
-ROTARY_BASE = 10000.0
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -364,7 +350,7 @@ class AffineEmbedding(ComputedEmbedding):
         slot_number = {slot: i for i, slot in enumerate(self.slots)}
         groups = defaultdict(list)
         for word, (name, _) in sorted(self.links.items()):
-            groups[len(ancestors(word, self.links)), slot_number[name]].append(word)
+            groups[depth_of(word, self.links), slot_number[name]].append(word)
         row = {word: i for i, word in enumerate(roots)}
         parents: list[int] = []  # for each row after the roots, the row that it is computed from
         slots: list[int] = []  # for each block
@@ -614,19 +600,19 @@ def find_links(tokens: Sequence[str], forest: Forest) -> tuple[list[str], Links]
     return words, links
 
 
-def ancestors(word: int, links: Links) -> list[int]:
-    """A word's parent, that word's parent, and so on to the root."""
-    chain = []
-    while word in links:
+def depth_of(word: int, links: Links) -> int:
+    """How many links lead from a word to its root."""
+    for depth in range(MAX_CHAIN + 1):
+        if word not in links:
+            return depth
         word = links[word][1]
-        chain.append(word)
-        if len(chain) > MAX_CHAIN:
-            raise ValueError(f"the dictionary has a cycle, or a chain of over {MAX_CHAIN} links")
-    return chain
+    raise ValueError(f"the dictionary has a cycle, or a chain of over {MAX_CHAIN} links")
 
 
 def root_of(word: int, links: Links) -> int:
-    return ancestors(word, links)[-1] if word in links else word
+    for _ in range(depth_of(word, links)):
+        word = links[word][1]
+    return word
 
 
 def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tuple[str, ...] = "") -> Links:
@@ -634,7 +620,7 @@ def shuffle_roots(words: Sequence[str], links: Links, seed: int, only: str | tup
     groups = defaultdict(list)
     for word, (slot, _) in links.items():
         if slot.startswith(only):
-            groups[slot, len(ancestors(word, links)), shape_of(words[word])].append(word)
+            groups[slot, depth_of(word, links), shape_of(words[word])].append(word)
     rng = random.Random(seed)
     shuffled = {}
     for group in groups.values():
@@ -747,7 +733,7 @@ class BagSum(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, columns: Tensor, starts: Tensor, weights: Tensor, *transposed: Tensor) -> Tensor:
-        if x.is_mps:  # which may lack embedding_bag
+        if x.is_mps:  # which has embedding_bag only from torch 2.10 on
             rows = torch.searchsorted(starts, torch.arange(len(columns), device=x.device), right=True) - 1
             return x.new_zeros(len(starts), x.shape[1]).index_add_(0, rows, x[columns] * weights[:, None])
         return F.embedding_bag(columns, x.detach(), starts, mode="sum", per_sample_weights=weights.to(x.dtype))

@@ -7,12 +7,10 @@ import math
 from collections.abc import Sequence
 
 import torch
+from lexicon.model import GPT
 
-import checkpoint
-import cli
-import hardware
-from model import GPT
-from tokenize_words import Tokenizer
+from lexicon import cli, hardware, runs
+from lexicon.tokens import Tokenizer
 
 prompt = ""  # the start of a paragraph, for the model to go on from
 tokens = 200  # how many tokens to add
@@ -58,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     for name in "tokens", "temperature", "top_k", "seed":
         cli.require(0 <= getattr(cfg, name) < math.ldexp(1, 63), f"--{name} must be 0 or more, and finite")
-    model, tokenizer, _ = checkpoint.load_model(cfg.folder, cfg.arm)
+    model, tokenizer, _ = runs.load_model(cfg.folder, cfg.arm)
     ids, first = encode_prompt(cfg.prompt, tokenizer)
     ids = generate(model.to(hardware.pick_device(cfg.device)), ids, first, cfg)
     text = tokenizer.decode(ids[1:]) if cfg.tokens else cfg.prompt

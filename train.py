@@ -11,30 +11,41 @@ constant that you edit, beats the preset.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding
+from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-import arms
-import build_dictionary
-import checkpoint
-import cli
-import corpus
-import evaluate
-import forests
-import hardware
-import step
-import tokenize_words
-from cli import Config, require
-from hardware import Machine
-from model import GPT, AffineEmbedding, FactoredEmbedding
+from lexicon import (
+    arms,
+    checkpoint,
+    cli,
+    config,
+    corpus,
+    dataset,
+    dictionaries,
+    forests,
+    hardware,
+    optim,
+    runs,
+    scoring,
+)
+from lexicon.arms import Arm
+from lexicon.cli import Config, require
+from lexicon.dataset import Data
+from lexicon.hardware import Machine
+from lexicon.parts import Parts
+from lexicon.tokens import Tokenizer
 
 # what to train, and on what
-arm = "affine"  # bpe-trained, best, affine or another in arms.py; or your own .py file or tokenizer.json
+arm = "affine"  # bpe-trained, best, affine or another in lexicon/arms.py; or your own .py file or tokenizer.json
 preset = "study"  # study, cpu, small, large or tiny; --data=demo implies tiny
 data = "wikitext"  # demo, wikitext, wikipedia, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -83,18 +94,20 @@ SLOW_FLOPS = 2e14  # about half an hour on two CPU cores
 
 
 def train(cfg: Config, machine: Machine) -> dict[str, Any]:
-    # The data and the model.
+    # The text, its dictionary and tokens, and the model.
+    arm = arms.resolve(cfg.arm)
     with machine.first_goes_first():
-        data = load_data(cfg)
-        leaks = corpus.count_leaks(data.splits, refuse=not cfg.resume)
+        splits = corpus.load(cfg.data, cfg.paras, cfg.language)
+        leaks = corpus.count_leaks(splits, refuse=not cfg.resume)
+        data = tokenize(cfg, arm, splits)
         check_size(cfg, data, machine)
-        model = arms.build_model(cfg, data).to(machine.device)
-    evaluate.check_causal(model, machine)
+        model = arms.build_model(arm, cfg, data).to(machine.device)
+    scoring.check_causal(model, machine)
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
-    optimizers = step.make_optimizers(model, cfg, machine, step.count_passes(model, cfg, n_tokens))
+    optimizers = optim.make_optimizers(model, cfg, machine, optim.count_passes(model, cfg, n_tokens))
 
-    with checkpoint.open_run(cfg, data, model, optimizers, machine) as run:
-        run.log(f"\n--- {data.splits['train'].paragraphs:,} paragraphs ---")
+    with runs.open_run(cfg, arm, data, model, optimizers, machine) as run:
+        run.log(f"\n--- {splits['train'].paragraphs:,} paragraphs ---")
         run.log(f"  {data.tokenizer.kind} tokens {n_tokens:,}")
         run.log(describe_table(model, cfg))
         if data.forest:
@@ -108,8 +121,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
 
         # The result. The test split is scored once, with the weights that the validation split chose.
         best = checkpoint.folded_model(vars(cfg), data.tokenizer.vocab_size, run.best_weights).to(machine.device)
-        parts = evaluate.Parts(data.splits["test"], data.streams["test"], data.tokenizer, data.splits["train"])
-        test = evaluate.score(best, data.streams["test"], separator, data.splits["test"], machine, parts)
+        parts = Parts(splits["test"], data.streams["test"], data.tokenizer, splits["train"])
+        test = scoring.score(best, data.streams["test"], separator, splits["test"], machine, parts)
         figure = f"bits/char {test['bits_per_char']:.4f}"
         if cfg.schedule == "constant":
             figure = f"best {figure} @ step {run.progress.best_step}"
@@ -119,38 +132,37 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             "bits_per_byte": test["bits_per_byte"],
             "test": test,
             "test_parts": parts.totals(machine),
-            "paragraphs": data.splits["train"].paragraphs,
+            "paragraphs": splits["train"].paragraphs,
             "held_out_in_train": leaks,
             "train_tokens": n_tokens,
             "vocab_size": data.tokenizer.vocab_size,
             "parameters": {"table": size(model.embedding), "trunk": size(model.blocks) + size(model.norm)},
-            "flops": step.step_flops(model, cfg) * run.progress.step,
+            "flops": optim.step_flops(model, cfg) * run.progress.step,
             "hardware": machine.describe(),
         }
         return run.finish(figures)
 
 
-def loop(
-    run: checkpoint.Run, model: GPT, optimizers: list[Optimizer], data: arms.Data, cfg: Config, machine: Machine
-) -> None:
+def loop(run: runs.Run, model: GPT, optimizers: list[Optimizer], data: Data, cfg: Config, machine: Machine) -> None:
     progress, separator = run.progress, data.tokenizer.separator
-    flops = step.step_flops(model, cfg)
-    n_steps = step.count_steps(cfg, len(data.streams["train"]), flops)
-    total = n_steps if n_steps < step.NO_LIMIT else None
+    flops = optim.step_flops(model, cfg)
+    n_steps = optim.count_steps(cfg, len(data.streams["train"]), flops)
+    total = n_steps if n_steps < optim.NO_LIMIT else None
     expected_flops = flops * (total or 10 * cfg.eval_every)
     if machine.device.type == "cpu" and expected_flops > SLOW_FLOPS and cfg.preset in ("study", "large"):
         hours = expected_flops / 4e14
         cli.hint(f"this can take hours on a CPU (about {hours:.1f} on two cores); --preset=small takes minutes")
-    train_step = step.make_step(model, optimizers, cfg, machine, step.worth_compiling(cfg, expected_flops, machine))
+    compiled = machine.worth_compiling(expected_flops) if cfg.compile is None else cfg.compile
+    step = make_step(model, optimizers, cfg, machine, compiled)
     log_every = cfg.eval_every if cfg.schedule == "constant" else max(n_steps // 20, 1)
-    glimpse, glimpse_chars = evaluate.opening(data.splits["valid"], data.streams["valid"], separator)
+    glimpse, glimpse_chars = scoring.opening(data.splits["valid"], data.streams["valid"], separator)
 
     bar = tqdm(desc="training", total=total, initial=progress.step, unit="step", leave=False, disable=machine.rank > 0)
     with bar:
         while not progress.done:
-            step.set_rate(optimizers, *step.SCHEDULES[cfg.schedule](progress.step, n_steps, cfg))
-            step.seed_noise(cfg, progress.step, machine)
-            loss = train_step(step.get_batch(data.streams["train"], cfg, progress.step, machine))
+            optim.set_rate(optimizers, *optim.SCHEDULES[cfg.schedule](progress.step, n_steps, cfg))
+            optim.seed_noise(cfg, progress.step, machine)
+            loss = step(optim.get_batch(data.streams["train"], cfg, progress.step, machine))  # train_step, below
             progress.step += 1
             bar.update()
 
@@ -158,14 +170,14 @@ def loop(
             logged = last or progress.step % log_every == 0
             if logged or progress.step % 10 == 0:  # reading the loss makes the host wait for a GPU
                 nats = machine.sum(loss.item())
-                require(math.isfinite(nats), checkpoint.diverged(progress.step))
+                require(math.isfinite(nats), runs.diverged(progress.step))
                 bar.set_postfix_str(f"loss {nats:.3f}", refresh=False)
             if logged:
                 run.log(f"  step {progress.step:>6}  loss {nats:.4f}")
-                scores = {"valid_opening": evaluate.total_bits(model, glimpse, separator, machine) / glimpse_chars}
+                scores = {"valid_opening": scoring.total_bits(model, glimpse, separator, machine) / glimpse_chars}
                 if last or cfg.schedule == "constant":
-                    valid = evaluate.score(model, data.streams["valid"], separator, data.splits["valid"], machine)
-                    require(math.isfinite(valid["bits"]), checkpoint.diverged(progress.step))
+                    valid = scoring.score(model, data.streams["valid"], separator, data.splits["valid"], machine)
+                    require(math.isfinite(valid["bits"]), runs.diverged(progress.step))
                     run.log(f"  step {progress.step:>6}  valid bits/char {valid['bits_per_char']:.4f}")
                     scores["valid"] = valid["bits_per_char"]
                     progress.done = run.keep_if_best(valid) >= cfg.patience or last
@@ -173,28 +185,89 @@ def loop(
             run.save(every=0 if progress.done else cfg.save_every)
 
 
-def load_data(cfg: Config, splits: corpus.Splits | None = None) -> arms.Data:
-    splits = splits or corpus.load(cfg.data, cfg.paras, cfg.language)
-    forest = {}
-    if needed := arms.find(cfg.arm).forest:
-        choice = cfg.dictionary, cfg.language, cfg.source, Path(cfg.cache)
-        forest = build_dictionary.choose(needed, splits["train"], *choice)
-    data = arms.tokenize(cfg, splits, forest)
+def train_step(
+    model: GPT,
+    forward: Callable[..., Tensor],
+    optimizers: list[Optimizer],
+    batch: Tensor,
+    cfg: Config,
+    machine: Machine,
+) -> Tensor:
+    """Train on this rank's windows, and return their share of the step's mean loss. `forward` runs the model."""
+
+    def loss_of(windows: Tensor, table: Tensor) -> Tensor:
+        with machine.autocast():
+            loss = forward(windows[:, :-1], windows[:, 1:], table)  # the forward pass
+        return loss * (len(windows) * machine.world / cfg.batch_size)  # ranks are averaged, and their shares may differ
+
+    # The table is built once. All micro-batches but the last leave their gradient on a detached copy of it, and the
+    # last carries the sum back through the operators.
+    with machine.autocast():
+        table = model.table()
+    detached = table.detach().requires_grad_(table.requires_grad)
+    *earlier, last = batch.split(micro_batch_of(cfg, machine))
+    total = torch.zeros((), device=machine.device)
+    with getattr(forward, "no_sync", nullcontext)():  # several ranks exchange gradients only after the last
+        for windows in earlier:
+            loss = loss_of(windows, detached)
+            loss.backward()
+            total += loss.detach()
+    loss = loss_of(last, table)
+    if detached.grad is None:
+        loss.backward()  # the backward pass
+    else:
+        torch.autograd.backward([loss, table], [None, detached.grad])  # type: ignore[list-item]
+
+    if cfg.grad_clip:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip)
+    for optimizer in optimizers:
+        optimizer.step()  # the update
+        optimizer.zero_grad()
+    return (total + loss.detach()) / machine.world
+
+
+def make_step(
+    model: GPT, optimizers: list[Optimizer], cfg: Config, machine: Machine, compiled: bool = False
+) -> Callable[[Tensor], Tensor]:
+    """`train_step` as a function of the batch alone. The benchmarks time this."""
+    forward = machine.wrap(model, compiled, accumulates=micro_batch_of(cfg, machine) < cfg.batch_size)
+    return partial(train_step, model, forward, optimizers, cfg=cfg, machine=machine)
+
+
+def micro_batch_of(cfg: Config, machine: Machine) -> int:
+    return cfg.micro_batch or machine.micro_batch(cfg.block_size)
+
+
+def tokenize(cfg: Config, arm: Arm, splits: corpus.Splits) -> Data:
+    """The arm's dictionary if it needs one, its tokenizer, and the splits as ids. All are kept under --cache."""
+    text, cache, forest = splits["train"], Path(cfg.cache), {}
+    if arm.forest:
+        forest = dictionaries.choose(arm.forest, text, cfg.dictionary, cfg.language, cfg.source, cache)
     if cfg.resume:  # a run goes on with the tokenizer that it began with, even if today's would differ
         saved = checkpoint.load(Path(cfg.out))[0]
-        same_text = saved["corpus"] == corpus.hashes(splits)
-        if same_text and saved["tokenizer"] != data.tokenizer.to_json() and saved["tokenizer"]["kind"] != "own":
-            return arms.tokenize(cfg, splits, forest, saved["tokenizer"])
-    return data
+        if saved["corpus"] == corpus.hashes(splits) and saved["tokenizer"]["kind"] != "own":
+            make = partial(Tokenizer.from_json, saved["tokenizer"])
+            return dataset.cached(arm.tokenizer, saved["tokenizer"], make, splits, forest, cache)
+    if arm.file and arm.tokenizer in ("own", "json"):
+        make = partial(arm.file.fit, text, cfg.vocab)
+        return dataset.cached(arm.tokenizer, [cfg.vocab, arm.file.digest], make, splits, forest, cache)
+    return dataset.tokenize(arm.tokenizer, splits, cfg.vocab, forest, cfg.seed, cache)
 
 
-def describe_dictionary(cfg: Config, data: arms.Data) -> str:
+def check_size(cfg: Config, data: Data, machine: Machine) -> None:
+    require(machine.world <= cfg.batch_size, f"{machine.world} processes need a --batch_size of at least that")
+    n_tokens = len(data.streams["train"])
+    short = f"the training text is too short: {n_tokens} tokens for a context of {cfg.block_size}"
+    require(n_tokens > cfg.block_size, f"{short}; add text or lower --block_size")
+    parameters = cfg.n_embd * (12 * cfg.n_layer * cfg.n_embd + data.tokenizer.vocab_size)
+    needed = 16 * parameters  # in fp32: a weight, its gradient, and two moments
+    large = f"the model needs over {needed / 1e9:,.0f} GB, more than this device's memory"
+    require(needed < hardware.memory(machine.device), f"{large}; lower --n_embd, --n_layer or --vocab")
+
+
+def describe_dictionary(cfg: Config, data: Data) -> str:
     name = cfg.dictionary or data.forest.get("source") or "our English dictionary"
     return forests.report_coverage(data.forest, data.splits["train"], name)
-
-
-def size(module: torch.nn.Module) -> int:
-    return sum(p.numel() for p in module.parameters())
 
 
 def describe_table(model: GPT, cfg: Config) -> str:
@@ -206,93 +279,17 @@ def describe_table(model: GPT, cfg: Config) -> str:
     )
 
 
-# ---- The config ----
-
-LENGTHS = "steps", "tflops", "passes"  # the first that has a value sets a run's length
-CHOICES = {"trunk": ("gpt2", "modern"), "optimizer": ("adamw", "muon"), "windows": step.WINDOWS}
-CHOICES |= {"schedule": step.SCHEDULES}
-MAY_BE_ZERO = {"seed", "repeat_decay", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
+def size(module: torch.nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
 
 
-def read_flags(argv: Sequence[str] | None) -> tuple[arms.Values, arms.Values]:
-    """The constants, and what the user chose: constants that no longer have the study's values, and the flags."""
-    shipped = arms.PRESETS["study"] | {"preset": "study", "arm": "affine", "dtype": "auto", "compile": False}
-    kinds = {key: type(value) for key, value in shipped.items() if value is not None} | {"tflops": float}
-    constants, given = cli.flags(globals(), argv, kinds=kinds)
-    chosen = {key: constants[key] for key in shipped if constants[key] != shipped[key]} | given
-    if "arm" in chosen:  # best:rank=8
-        chosen["arm"], own_flags = arms.take_flags(chosen["arm"])
-        chosen |= cli.flags(globals(), own_flags, kinds=kinds)[1]
-    return constants, chosen
+def load_data(cfg: Config) -> Data:
+    """The text and the tokens of a config, for a script that trains in a way of its own."""
+    return tokenize(cfg, arms.resolve(cfg.arm), corpus.load(cfg.data, cfg.paras, cfg.language))
 
 
 def configure(argv: Sequence[str] | None) -> Config:
-    """The constants, under the preset's values for the arm, under the run to resume, under the user's choices."""
-    constants, chosen = read_flags(argv)
-    wanted: arms.Values = constants | {"compile": None} | chosen
-    if "preset" not in chosen and wanted["data"] == "demo":
-        wanted["preset"] = "tiny"
-    budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the shape
-    values = wanted | arms.values(wanted["preset"], wanted["arm"], budget, wanted["language"])
-    if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
-        values |= {"steps": None, "tflops": None}
-    cfg = Config(**values | chosen)
-    cfg.table_lr = cfg.table_lr or cfg.lr
-    if cfg.resume:
-        folder = Path(cfg.out or checkpoint.find_run(cfg))
-        advice = "leave out --resume to start a run"
-        require((folder / checkpoint.NAME).exists(), f"nothing to resume: {folder} has no {checkpoint.NAME}; {advice}")
-        saved = checkpoint.load(folder)[0]["config"]
-        named = saved["arm"] in arms.ARMS or "arm" in chosen
-        require(named, f"the run's arm is a file, which is used only if you name it: add --arm={saved['arm']}")
-        forgotten = checkpoint.FREE_ON_RESUME - {"dtype", "micro_batch"}  # those two change the rounding
-        kept = {key: value for key, value in saved.items() if key not in forgotten}
-        cfg = Config(**vars(cfg) | kept | chosen | {"out": str(folder)})
-        cfg.table_lr = cfg.table_lr or cfg.lr
-    check(cfg)
-    for key in chosen.keys() & unused(cfg):
-        cli.hint(f"warning: --{key} has no effect on this run")
-    return cfg
-
-
-def check(cfg: Config) -> None:
-    for key, choices in CHOICES.items():
-        require(vars(cfg)[key] in choices, f"unknown --{key}={vars(cfg)[key]}; choose from {', '.join(choices)}")
-    for key, value in vars(cfg).items():
-        if type(value) in (int, float):
-            require(abs(value) < 2**62, f"--{key} must be a finite number, and less than 2^62")
-            if key in MAY_BE_ZERO:
-                require(value >= 0, f"--{key} must be 0 or more")
-            elif key in checkpoint.IMPLIED or key in arms.PRESETS["study"] or key == "paras":
-                require(value > 0, f"--{key} must be above 0")
-    require(cfg.beta2 < 1, "--beta2 must be less than 1")
-    tokenize_words.check_size(cfg.vocab)
-    require(cfg.n_embd % cfg.n_head == 0, f"--n_embd={cfg.n_embd} must be a multiple of --n_head={cfg.n_head}")
-    even_heads = cfg.n_embd // cfg.n_head % 2 == 0
-    require(even_heads or cfg.trunk == "gpt2", "rotary positions need heads of even width; change --n_embd or --n_head")
-
-
-def unused(cfg: Config) -> set[str]:
-    """The flags that this run's other flags leave without effect."""
-    found = {"passes"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
-    if cfg.steps:
-        found |= {"tflops", "passes"}
-    if cfg.tflops:
-        found.add("passes")
-    if cfg.optimizer != "muon":
-        found.add("muon_lr")
-    return found
-
-
-def check_size(cfg: Config, data: arms.Data, machine: Machine) -> None:
-    require(machine.world <= cfg.batch_size, f"{machine.world} processes need a --batch_size of at least that")
-    n_tokens = len(data.streams["train"])
-    short = f"the training text is too short: {n_tokens} tokens for a context of {cfg.block_size}"
-    require(n_tokens > cfg.block_size, f"{short}; add text or lower --block_size")
-    parameters = cfg.n_embd * (12 * cfg.n_layer * cfg.n_embd + data.tokenizer.vocab_size)
-    needed = 16 * parameters  # in fp32: a weight, its gradient, and two moments
-    large = f"the model needs over {needed / 1e9:,.0f} GB, more than this device's memory"
-    require(needed < hardware.memory(machine.device), f"{large}; lower --n_embd, --n_layer or --vocab")
+    return config.configure(globals(), argv)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The report's first tables: what the stored runs say to each question of questions.py."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,10 +11,9 @@ import claims
 from claims import BASELINE
 from questions import DTYPE, LANGUAGES, Row, rows_of
 
-import arms
-import cli
-import stats
-from stats import Estimate, Result
+from lexicon import arms, pairing, stats
+from lexicon.pairing import Result
+from lexicon.stats import Estimate
 
 SOURCE = ":source="  # between an arm's name and the source of its dictionary
 BEST = "morph-best"
@@ -41,7 +39,7 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("unigram", BASELINE, "pieces learned from the text alone, against BPE"),
     ("morfessor", BASELINE, "morphs learned from the text alone, against BPE"),
 ]
-RARE = "under 100 times"  # how often a word is seen in training, as evaluate.py names it
+RARE = "under 100 times"  # how often a word is seen in training, as lexicon/parts.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
 Cells = list[str]
@@ -57,7 +55,7 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
         config, hardware = run["config"], run["hardware"]
         has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
         same_text = row.quarter or run["paragraphs"] == (row.paras or language.paras)
-        if has == wanted and same_text and stats.departures(run).keys() <= {"tflops"}:
+        if has == wanted and same_text and pairing.departures(run).keys() <= {"tflops"}:
             found.append(run)
     return found
 
@@ -89,7 +87,7 @@ def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
     ppmd = {(Path(data).name, paras): score for data, paras, score in logged}
     for code, language in LANGUAGES.items():
         own = runs_of(runs, code)
-        if scores := [run["bits_per_char"] for run in stats.by_seed(own, BASELINE).values()]:
+        if scores := [run["bits_per_char"] for run in pairing.by_seed(own, BASELINE).values()]:
             compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
             gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in METHODS]
             yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
@@ -105,7 +103,7 @@ def controls(runs: list[Result]) -> Iterator[Cells]:
 
 def on_common_seeds(runs: list[Result], names: list[str]) -> list[list[Result]]:
     """Each arm's runs, on the seeds that all have."""
-    by_seed = [stats.by_seed(runs, name) for name in names]
+    by_seed = [pairing.by_seed(runs, name) for name in names]
     return [[own[seed] for seed in own if all(seed in other for other in by_seed)] for own in by_seed]
 
 
@@ -165,8 +163,8 @@ def worth(runs: list[Result]) -> Iterator[Cells]:
     """On the seeds that have every budget. Nothing is read off beyond the baseline's measured points."""
     for code, language in LANGUAGES.items():
         rows = rows_of("languages", code) + rows_of("worth", code)
-        baselines = {row.tflops / rows[0].tflops: stats.by_seed(runs_of(runs, code, row), BASELINE) for row in rows}
-        best = stats.by_seed(runs_of(runs, code), named(BEST, language.source))
+        baselines = {row.tflops / rows[0].tflops: pairing.by_seed(runs_of(runs, code, row), BASELINE) for row in rows}
+        best = pairing.by_seed(runs_of(runs, code), named(BEST, language.source))
         seeds = set(best).intersection(*baselines.values())
         if seeds and len(rows) > 1:
             score = fmean(best[seed]["bits_per_char"] for seed in seeds)
@@ -177,15 +175,6 @@ def worth(runs: list[Result]) -> Iterator[Cells]:
             yield [language.name, f"{score:.4f}", points, words, str(len(seeds))]
 
 
-def read_grammar(result: Path) -> dict[str, dict[str, Any]]:
-    """What sweep.py --pairs has stored for a run: the hash of the pairs -> each file's count and accuracy."""
-    found = {}
-    for path in sorted(result.parent.glob(f"grammar/*/{result.name}")):
-        with cli.blame(str(path)):
-            found[path.parent.name] = json.loads(path.read_text(encoding="utf-8-sig"))["files"]
-    return found
-
-
 def accuracy(files: dict[str, Any], names: list[str]) -> float:
     return fmean([100 * files[name]["accuracy"] for name in names], [files[name]["pairs"] for name in names])
 
@@ -194,11 +183,12 @@ def grammar(runs: list[Result]) -> Iterator[Cells]:
     """CLAMS tests only agreement, and the others name it in the files that do."""
     for code, language in LANGUAGES.items():
         own = runs_of(runs, code)
-        baseline, best = stats.by_seed(own, BASELINE), stats.by_seed(own, named(BEST, language.source))
+        baseline, best = pairing.by_seed(own, BASELINE), pairing.by_seed(own, named(BEST, language.source))
         probed: dict[str, list[tuple[dict, dict]]] = {}  # the hash of the pairs -> the two arms' files, for each seed
         for seed in sorted(baseline.keys() & best.keys()):
-            for key in baseline[seed]["grammar"].keys() & best[seed]["grammar"].keys():
-                probed.setdefault(key, []).append((baseline[seed]["grammar"][key], best[seed]["grammar"][key]))
+            before, after = baseline[seed]["grammar"], best[seed]["grammar"]
+            for key in before.keys() & after.keys():
+                probed.setdefault(key, []).append((before[key]["files"], after[key]["files"]))
         for _, seeds in sorted(probed.items()):
             files = seeds[0][0]
             agreement = [name for name in files if "agreement" in name or "clams" in language.pairs]

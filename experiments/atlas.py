@@ -8,7 +8,6 @@ The spaces of one command share their words, their candidates and their splits.
 import io
 import json
 import math
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,18 +15,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import shapes
 import torch
 from shapes import SHAPES
 
-import arms
-import build_dictionary
-import checkpoint
-import cli
-import corpus
-import tokenize_words
+from lexicon import (
+    bert,
+    cli,
+    corpus,
+    dataset,
+    dictionaries,
+    downloads,
+    runs,
+    tokenize_words,
+)
+from lexicon.bpe import GPT2_REPO, GPT2_VOCAB
 
 spaces = "bert,gpt2"  # with commas between: bert, gpt2, or the folder of a run
 wordnet = "/usr/share/wordnet"  # the folder of WordNet's data.noun and the rest, as Debian's wordnet-base has it
@@ -62,17 +64,17 @@ def read_space(name: str, cfg: cli.Config) -> dict[str, torch.Tensor]:
     """word -> the vector of its token in running text, which has a leading space."""
     if name == "bert":
         splits = corpus.load(cfg.data, cfg.paras)
-        tokens = arms.tokenize(cli.Config(**vars(cfg), arm="proto"), splits, {}).tokenizer.tokens
-        table = arms.load_prior(cfg, tokens, splits["train"])
+        tokens = dataset.tokenize("word", splits, cfg.vocab, {}, 0, Path(cfg.cache)).tokenizer.tokens
+        table = bert.load_prior(tokens, splits["train"], Path(cfg.cache), cfg.device)
     elif name == "gpt2":
         from safetensors import safe_open
 
-        tokens = tokenize_words.fit("bpe", [], tokenize_words.GPT2_VOCAB).tokens
-        path = corpus.download("model.safetensors", "leave gpt2 out of --spaces", tokenize_words.GPT2_REPO)
+        tokens = tokenize_words.fit("bpe", [], GPT2_VOCAB).tokens
+        path = downloads.download("model.safetensors", "leave gpt2 out of --spaces", GPT2_REPO)
         with safe_open(path, "pt") as file:
             table = file.get_tensor("wte.weight")
     else:
-        model, tokenizer, _ = checkpoint.load_model(name)
+        model, tokenizer, _ = runs.load_model(name)
         tokens, table = tokenizer.texts, model.table().detach()
     return {token[1:]: row for token, row in zip(tokens, table, strict=True) if token[:1] == " " and row.any()}
 
@@ -158,7 +160,7 @@ def plot(relations: dict[str, Relation], names: Sequence[str], path: Path) -> No
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
-    reader, forest = open_wordnet(Path(cfg.wordnet)), build_dictionary.find("v3", cfg.dictionary)
+    reader, forest = open_wordnet(Path(cfg.wordnet)), dictionaries.find("v3", cfg.dictionary)
     vectors = {name: read_space(name, cfg) for name in cfg.spaces.split(",")}
     known = {*forest.get("roots", ()), *forest["parent"], *(root for _, root in forest["parent"].values())}
     words = sorted(known.intersection(*vectors.values()))  # a BPE also has parts of words

@@ -22,17 +22,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import peers
 import torch
+from store import REAL
 
-import arms
-import cli
-import forests
-import hardware
-import step
-import train
+from lexicon import arms, cli, dataset, forests, hardware, optim, presets, train
 
 data = "wikitext"  # the text that gives the vocabulary and the batches
 paras = 10000  # use the first N training paragraphs
@@ -49,15 +43,15 @@ MATMUL = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the side of the square prod
 Step = Callable[[torch.Tensor], object]
 
 
-def ours(arm: str, compiled: bool, cfg: cli.Config, data: arms.Data, machine: hardware.Machine) -> Step:
+def ours(arm: str, compiled: bool, cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
     cfg = cli.Config(**vars(cfg) | {"arm": arm})
-    model = arms.build_model(cfg, replace(data, forest=forests.load())).to(machine.device)
-    optimizers = step.make_optimizers(model, cfg, machine)
-    step.set_rate(optimizers, 1, 0.9)
-    return step.make_step(model, optimizers, cfg, machine, compiled)
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, replace(data, forest=forests.load())).to(machine.device)
+    optimizers = optim.make_optimizers(model, cfg, machine)
+    optim.set_rate(optimizers, 1, 0.9)
+    return train.make_step(model, optimizers, cfg, machine, compiled)
 
 
-def matmul(cfg: cli.Config, data: arms.Data, machine: hardware.Machine) -> Step:
+def matmul(cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
     """As many FLOPs as a step has, in large square products."""
     n = MATMUL[machine.device.type]
     a, b, c = torch.randn(3, n, n, dtype=machine.dtype, device=machine.device)
@@ -66,8 +60,10 @@ def matmul(cfg: cli.Config, data: arms.Data, machine: hardware.Machine) -> Step:
     return lambda batch: [torch.mm(a[:size], b, out=c[:size]) for size in sizes]
 
 
-def step_flops(cfg: cli.Config, data: arms.Data) -> int:
-    return step.flops_per_token(arms.trunk_of(vars(cfg)), data.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
+def step_flops(cfg: cli.Config, data: dataset.Data) -> int:
+    return (
+        optim.flops_per_token(presets.trunk_of(vars(cfg)), data.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
+    )
 
 
 def peak_bytes(machine: hardware.Machine) -> int:
@@ -103,7 +99,7 @@ def serve(name: str, cfg: cli.Config, pipe: Connection) -> None:
         while pipe.recv():
             began, steps = time.perf_counter(), 1 if cpu else 20  # a GPU's queue needs several steps to fill
             for _ in range(steps):
-                run(step.get_batch(data.streams["train"], cfg, next(numbers), machine))
+                run(optim.get_batch(data.streams["train"], cfg, next(numbers), machine))
             if not cpu:
                 torch.accelerator.synchronize()
             seconds = (time.perf_counter() - began) / steps
@@ -179,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     turns = measure(names, own.rounds, cfg)
     text = "\n".join(lines + report(turns, cfg.batch_size * cfg.block_size)) + "\n"
     print(text, end="")
-    path = Path(own.out or Path(train.__file__).parent / "real" / f"bench-{about['device']}-{about['dtype']}.log")
+    path = Path(own.out or REAL / f"bench-{about['device']}-{about['dtype']}.log")
     cli.write_text(path, text)
 
 

@@ -18,13 +18,10 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import tiktoken
 
-import cli
-import corpus
-import tokenize_words
+from lexicon import cli, corpus, tokenize_words
+from lexicon.bpe import GPT2_VOCAB
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 160000  # the large corpus, in training paragraphs; the small one is a tenth of it
@@ -33,7 +30,7 @@ tokenizers = "word,bpe-trained"  # the kinds to write shards with
 rounds = 5  # timed turns of each encoder
 out = ""  # the log to write; by default real/bench-data.log
 
-ROOT = Path(cli.__file__).parent
+ROOT = Path(__file__).resolve().parents[1]
 HELD_OUT = 20  # paragraphs for train.py to score: enough to fill its batches, and it streams the rest
 
 
@@ -68,7 +65,7 @@ def scripts(cfg: cli.Config, splits: dict[str, corpus.Text], scratch: Path) -> I
 
 def encoders(text: list[str], n_rounds: int) -> Iterator[str]:
     """Ours against GPT-2's encoding in tiktoken itself, in turns, a paragraph a call, on one thread."""
-    gpt2 = tokenize_words.fit("bpe", [], tokenize_words.GPT2_VOCAB)
+    gpt2 = tokenize_words.fit("bpe", [], GPT2_VOCAB)
     ranks = {piece: i for i, piece in enumerate(gpt2.pieces)}
     theirs = tiktoken.Encoding("gpt2", pat_str=gpt2.pattern, mergeable_ranks=ranks, special_tokens={})
     contenders = {"word": tokenize_words.fit("word", text, 16000).encode, "tiktoken": theirs.encode_ordinary}

@@ -5,19 +5,15 @@
 Each turn splits or joins the held-out text, a paragraph a call, with a Morph that has not yet met any of its words.
 """
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from lexicon.morph import Morph
 
-import build_dictionary
-import cli
-import corpus
-from morph import Morph
+from lexicon import cli, corpus, dictionaries
 
 data = "demo"  # demo, wikipedia, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -41,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.rounds > 0, "--rounds must be above 0")
     splits = corpus.load(cfg.data, cfg.paras, cfg.language)
-    forest = build_dictionary.choose("v6", splits["train"], "", cfg.language, cfg.source, Path(cfg.cache))
+    forest = dictionaries.choose("v6", splits["train"], "", cfg.language, cfg.source, Path(cfg.cache))
     train, held_out = list(splits["train"]), [*splits["valid"], *splits["test"]]
     print(f"--- {cfg.data}, dictionary from {forest.get('source', 'forest_v6')} ---")
     for text in train[::10], train:

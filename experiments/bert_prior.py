@@ -5,15 +5,10 @@
 train.py does this itself when its cache lacks the vectors. Run it first to carry them to a machine with no network.
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-import arms
-import cli
-import corpus
+from lexicon import bert, cli, corpus, dataset
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -25,8 +20,8 @@ cache = "runs/.shards"  # where train.py looks for the vectors
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     splits = corpus.load(cfg.data, cfg.paras)
-    tokens = arms.tokenize(cli.Config(**vars(cfg), arm="proto"), splits, {}).tokenizer.tokens
-    vectors = arms.load_prior(cfg, tokens, splits["train"])
+    tokens = dataset.tokenize("word", splits, cfg.vocab, {}, 0, Path(cfg.cache)).tokenizer.tokens
+    vectors = bert.load_prior(tokens, splits["train"], Path(cfg.cache), cfg.device)
     print(f"{cfg.cache}: vectors for {int(vectors.any(1).sum()):,} of {len(tokens):,} tokens")
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
-import stats
-from stats import Estimate, Result
+from lexicon import pairing, stats
+from lexicon.pairing import Result
+from lexicon.stats import Estimate
 
 NOTHING = 0.005  # bits/char: "adds nothing" holds if the interval rules out this gain, half the study's from sharing
 FLAT = 0.001  # bits/char per doubling: a baseline that gains less from a larger trunk gives no slope
@@ -42,7 +43,7 @@ class Row(NamedTuple):
 
 
 def contrast(runs: list[Result], first: str, second: str) -> Estimate | None:
-    found = stats.differences(runs, first, second)
+    found = pairing.differences(runs, first, second)
     return stats.estimate(found.values()) if found else None
 
 
@@ -61,7 +62,7 @@ def contrasts(groups: Groups, first: str, second: str) -> dict[str, Estimate]:
             example[name] = next(run for run in runs if run["arm"] == first)
     outvoted = set()
     for a, b in permutations(found, 2):
-        if found[a].n < found[b].n and stats.differing(example[a], example[b]) == {"dtype"}:
+        if found[a].n < found[b].n and pairing.differing(example[a], example[b]) == {"dtype"}:
             outvoted.add(a)
     return {name: gap for name, gap in found.items() if name not in outvoted}
 
@@ -86,7 +87,7 @@ def verdict_on_twice(multiple: Estimate) -> str:
 def apart_in(groups: Groups, *keys: str) -> Iterator[tuple[str, list[Result], list[Result]]]:
     """Ordered pairs of settings that differ in some of these keys, and in nothing else."""
     for (name, a), (_, b) in permutations(groups.items(), 2):
-        apart = stats.differing(a[0], b[0])
+        apart = pairing.differing(a[0], b[0])
         if apart and apart <= set(keys):
             flags = " ".join(f"--{key}={value}" for key, value in b[0]["config"].items() if key in apart)
             yield f"{name} against {flags or format(b[0]['paragraphs'], ',')}", a, b
@@ -106,10 +107,10 @@ def spent(run: Result) -> float:
 def worths(groups: Groups, arm: str) -> Iterator[tuple[str, Worth]]:
     """An arm's gain at a small trunk, on the baseline's slope from there to a large one, a seed at a time."""
     for name, small_runs, large_runs in apart_in(groups, "n_layer", "n_head", "n_embd"):
-        own, smaller = stats.by_seed(small_runs, arm), stats.by_seed(small_runs, BASELINE)
-        larger = stats.by_seed(large_runs, BASELINE)
+        own, smaller = pairing.by_seed(small_runs, arm), pairing.by_seed(small_runs, BASELINE)
+        larger = pairing.by_seed(large_runs, BASELINE)
         slopes, parameters, compute = [], [], []
-        for seed, gap in stats.differences(small_runs, arm, BASELINE).items():
+        for seed, gap in pairing.differences(small_runs, arm, BASELINE).items():
             if seed not in larger or larger[seed]["parameters"]["trunk"] <= smaller[seed]["parameters"]["trunk"]:
                 continue
             small, large = smaller[seed], larger[seed]
@@ -155,7 +156,7 @@ def trend_rows(groups: Groups) -> Iterator[Row]:
         if a[0]["paragraphs"] < b[0]["paragraphs"]:
             settings.append((name, a, b, "small corpus less large", "-0.057"))
     for name, a, b, measure, figure in settings:
-        first, second = stats.differences(a, *LEX), stats.differences(b, *LEX)
+        first, second = pairing.differences(a, *LEX), pairing.differences(b, *LEX)
         if changes := [first[seed] - second[seed] for seed in first if seed in second]:
             found, what = stats.estimate(changes), f"`{LEX[0]}` - `{LEX[1]}`, {measure}"
             yield Row(TREND, what, figure, str(found), str(found.n), name, verdict(found, LOWER))

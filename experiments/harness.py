@@ -17,19 +17,13 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
 import pyarrow.parquet
 import torch
 import torch.nn.functional as F
+from lexicon.model import GPT
 
-import checkpoint
-import cli
-import evaluate
-import export
-import hardware
-from model import GPT
+from lexicon import cli, evaluate, export, hardware, runs, scoring
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # as in evaluate.py
@@ -66,12 +60,12 @@ def bits_in_its_windows(model: GPT, ids: torch.Tensor) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(find_spec("lm_eval"), "lm-evaluation-harness is not installed; run pip install '.[harness]'")
-    model, tokenizer, meta = checkpoint.load_model(cfg.folder)
+    model, tokenizer, meta = runs.load_model(cfg.folder)
     text = evaluate.choose_text(cfg.data, cfg.split, meta)
     ids = [i for paragraph in text for i in tokenizer.encode_paragraph(paragraph)]
     with tempfile.TemporaryDirectory() as scratch:
         theirs = ask_harness(cfg.folder, "".join(paragraph + "\n" for paragraph in text), Path(scratch))
-    ours = evaluate.total_bits(model, np.array(ids), tokenizer.separator, hardware.Machine(torch.device("cpu")))
+    ours = scoring.total_bits(model, np.array(ids), tokenizer.separator, hardware.Machine(torch.device("cpu")))
     alike = bits_in_its_windows(model, torch.tensor([tokenizer.separator, *ids]))
     print(f"{cfg.folder} on {cfg.data or meta['config']['data']}: {text.bytes:,} bytes, {len(ids):,} tokens")
     print(f"bits/byte {ours / text.bytes:.6f}  evaluate.py, in windows that overlap by half")

@@ -12,21 +12,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
 import torch
+from lexicon.model import FactoredEmbedding, GPTConfig
 
-import arms
-import cli
-import evaluate
-import export
-import hardware
 import lexicon
-import stats
-import step
-import train
-from model import FactoredEmbedding, GPTConfig
+from lexicon import cli, dataset, foreign, hardware, hf, optim, scoring, stats, train
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = 2000  # use the first N training paragraphs
@@ -39,7 +30,7 @@ EVERY = 5  # only every fifth held-out paragraph is scored, or scoring would tak
 TRUNK, BATCH, TUNING_SEED = GPTConfig(n_layer=2, n_head=2, n_embd=64, block_size=128, trunk="modern"), 8, 100
 
 
-def run(attached: bool, lr: float, seed: int, budget: float, text: arms.Data, split: str) -> float:
+def run(attached: bool, lr: float, seed: int, budget: float, text: dataset.Data, split: str) -> float:
     import transformers
 
     tokens, length = text.tokenizer.tokens, TRUNK.block_size
@@ -50,7 +41,7 @@ def run(attached: bool, lr: float, seed: int, budget: float, text: arms.Data, sp
     model = transformers.AutoModelForCausalLM.from_config(config)
     if attached:
         lexicon.attach(model, tokens, text.forest)
-    flops = step.flops_per_token(TRUNK, len(tokens)) * BATCH * length
+    flops = optim.flops_per_token(TRUNK, len(tokens)) * BATCH * length
     flops += sum(table.flops() for table in model.modules() if isinstance(table, FactoredEmbedding))
     n_steps = int(budget * 1e12 / flops)
     windows = torch.from_numpy(text.streams["train"][:]).unfold(0, length, length)
@@ -60,13 +51,14 @@ def run(attached: bool, lr: float, seed: int, budget: float, text: arms.Data, sp
         arguments = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", **options)  # type: ignore
         rows = [{"input_ids": window, "labels": window} for window in windows]
         transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None)).train()
-        lexicon.fold(model).save_pretrained(folder)
-        for name, content in export.tokenizer_files(text.tokenizer, length).items():
+        lexicon.fold(model)
+        model.save_pretrained(folder)
+        for name, content in hf.tokenizer_files(text.tokenizer, length).items():
             Path(folder, name).write_bytes(content)
-        stock, machine = evaluate.Foreign(folder), hardware.Machine(torch.device("cpu"))
+        stock, machine = foreign.Foreign(folder), hardware.Machine(torch.device("cpu"))
     paragraphs = list(text.splits[split])[::EVERY]
     ids = np.concatenate([text.tokenizer.encode_paragraph(paragraph) for paragraph in paragraphs])
-    return evaluate.total_bits(stock, ids, text.tokenizer.separator, machine) / sum(len(p) + 1 for p in paragraphs)
+    return scoring.total_bits(stock, ids, text.tokenizer.separator, machine) / sum(len(p) + 1 for p in paragraphs)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

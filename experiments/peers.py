@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from arms import Data
-from cli import Config
-from hardware import Machine
+from lexicon.cli import Config
+from lexicon.dataset import Data
+from lexicon.hardware import Machine
 
 
 class PlainGPT(nn.Module):

@@ -5,20 +5,14 @@
 PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import sweep
 from questions import DTYPE, LANGUAGES, MORPHYNET, PLAN
 
-import build_dictionary
-import cli
-import corpus
-import forests
-from arms import ARMS
+from lexicon import cli, corpus, english, forests, wordlists
+from lexicon.arms import ARMS
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
 questions = "languages,grammar,controls,rungs,worth,claims"  # with commas between
@@ -46,7 +40,7 @@ def write_forest_v3(morphynet: Path) -> None:
 
     The stored runs used this copy. The download gives another forest, whose runs cannot be paired with them.
     """
-    built = build_dictionary.add_derivation(forests.load(), build_dictionary.read_morphynet(morphynet))
+    built = english.add_derivation(forests.load(), wordlists.read_morphynet(morphynet))
     path = forests.destination("v3")
     if not path.exists():
         forests.save(built, path)

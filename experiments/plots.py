@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stats import Estimate
+from lexicon.page import Bar, draw_differences
+from lexicon.stats import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-FAR = 0.25  # bits/char: a larger difference would flatten the others, so it is written and not drawn
 
 
 def blank(height: float) -> "Axes":
@@ -27,20 +26,13 @@ def save(axes: "Axes", path: Path) -> None:
 
 def differences(found: dict[tuple[str, tuple[str, str]], Estimate], path: Path) -> None:
     """A row for each difference between two arms, in the colour of its setting."""
-    names = sorted({name for name, _ in found})
+    colours = {name: f"C{i}" for i, name in enumerate(sorted({name for name, _ in found}))}
     axes = blank(1.4 + 0.22 * len(found))
-    axes.axvline(0, color="grey", linewidth=1)
-    for i, name in enumerate(names):
-        axes.plot([], [], "o", color=f"C{i}", label=name)
-    for row, ((name, _), gap) in enumerate(found.items()):
-        colour = f"C{names.index(name)}"
-        if abs(gap.mean) > FAR:
-            place = axes.get_yaxis_transform()  # x is a share of the width
-            axes.text(0.99, row, f" {gap}, off the scale", color=colour, ha="right", va="center", transform=place)
-        else:
-            axes.errorbar(gap.mean, row, xerr=gap.margin, fmt="o", capsize=3, color=colour)
-    axes.set_yticks(range(len(found)), [f"{first} - {second}" for _, (first, second) in found])
-    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm", ylim=(len(found) - 0.3, -0.7))
+    for name, colour in colours.items():
+        axes.plot([], [], "o", color=colour, label=name)
+    bars = [Bar(" - ".join(pair), gap.mean, gap.margin, colours[name]) for (name, pair), gap in found.items()]
+    draw_differences(axes, bars)
+    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm")
     save(axes, path)
 
 

@@ -6,16 +6,11 @@ That is the size of both texts together, less the size of the training text. The
 and the order. PPMd learns from the held-out text as it goes, as evaluate.py --adapt does.
 """
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-import cli
-import corpus
+from lexicon import cli, corpus
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all

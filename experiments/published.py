@@ -8,30 +8,32 @@ their figures are no code lengths, and compare with nothing outside this table.
 
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
+import store
 import torch
+from lexicon.model import GPT, free_embedding
 from tqdm import trange
 
-import arms
-import checkpoint
-import cli
-import corpus
-import evaluate
-import hardware
-import stats
-import step
-import tokenize_words
-import train
-from model import GPT, free_embedding
+from lexicon import (
+    arms,
+    cli,
+    corpus,
+    fitting,
+    hardware,
+    optim,
+    runs,
+    scoring,
+    stats,
+    tokenize_words,
+    train,
+)
+from lexicon.bpe import GPT2_VOCAB
 
 seeds = 3  # run the seeds below this
 out = ""  # the folder for each model's scores, which a later run skips; by default real/runs/audit
@@ -75,7 +77,7 @@ def study_words(text: Iterable[str], vocab: int, case: Callable[[str], str]) -> 
 
 def study_bpe(text: Iterable[str], vocab: int) -> Coder:
     """Every piece gets a space, and one rare token sends its whole piece to bytes."""
-    gpt2 = tokenize_words.fit("bpe", [], tokenize_words.GPT2_VOCAB).encode
+    gpt2 = tokenize_words.fit("bpe", [], GPT2_VOCAB).encode
     index = ranks(chain.from_iterable(map(gpt2, islice(text, COUNTED))), vocab)
 
     def spell(piece: str) -> list[int]:
@@ -98,23 +100,23 @@ def learn(coder: Coder, tokens: np.ndarray, cfg: cli.Config, machine: hardware.M
     """What train.py does for a free table under the one-cycle schedule."""
     cli.require(len(tokens) > cfg.block_size, "the training text is too short; add text or lower --block_size")
     model = arms.seeded_model(cfg, lambda: free_embedding(coder.separator + 1, cfg.n_embd)).to(machine.device)
-    optimizers = step.make_optimizers(model, cfg, machine)
-    train_step = step.make_step(model, optimizers, cfg, machine)
-    n_steps = step.count_steps(cfg, len(tokens), step.step_flops(model, cfg))
+    optimizers = optim.make_optimizers(model, cfg, machine)
+    train_step = train.make_step(model, optimizers, cfg, machine)
+    n_steps = optim.count_steps(cfg, len(tokens), optim.step_flops(model, cfg))
     for number in trange(n_steps, desc="training", leave=False):
-        step.set_rate(optimizers, *step.onecycle(number, n_steps, cfg))
-        train_step(step.get_batch(tokens, cfg, number, machine))
-    cli.require(all(torch.isfinite(p).all() for p in model.parameters()), checkpoint.diverged(n_steps))
+        optim.set_rate(optimizers, *optim.onecycle(number, n_steps, cfg))
+        train_step(optim.get_batch(tokens, cfg, number, machine))
+    cli.require(all(torch.isfinite(p).all() for p in model.parameters()), runs.diverged(n_steps))
     return model.eval()
 
 
 def score(model: GPT, coder: Coder, text: corpus.Text, machine: hardware.Machine, published: bool) -> dict[str, float]:
-    bits = evaluate.total_bits(model, coder.stream(text), coder.separator, machine)
+    bits = scoring.total_bits(model, coder.stream(text), coder.separator, machine)
     padded = sum(len(" ".join(PIECES(paragraph))) for paragraph in text)  # `2011` counts 7
     scores = {"exact": bits / text.chars, "all_tokens": bits / padded}
     if published:  # each paragraph alone and cut short, with its first token given
         alone = (np.array(coder.encode(paragraph)[:CUT]) for paragraph in text)
-        scores["published"] = sum(evaluate.total_bits(model, ids[1:], ids[0], machine) for ids in alone) / padded
+        scores["published"] = sum(scoring.total_bits(model, ids[1:], ids[0], machine) for ids in alone) / padded
     return scores
 
 
@@ -139,9 +141,14 @@ def audit(stream: str, cfg: cli.Config, splits: corpus.Splits, machine: hardware
     coder = fit(stream, cfg, splits["train"])
     tokens = coder.stream(splits["train"])
     scores = score(learn(coder, tokens, cfg, machine), coder, splits["test"], machine, stream in STEPS[0])
-    record = {"format": 1, "stream": stream, "lossy": stream not in tokenize_words.KINDS, "scores": scores}
-    record |= {"config": vars(cfg), "train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
+    record = {"format": 1, "stream": stream, "lossy": stream not in fitting.KINDS, "scores": scores}
+    record |= {"config": dict(vars(cfg)), "train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
     return record | {"corpus_sha256": corpus.hashes(splits), "hardware": machine.describe()}
+
+
+def identity(record: dict[str, Any]) -> str:
+    place = record["hardware"]["device"], record["hardware"]["dtype"]
+    return cli.digest([record["stream"], runs.method_of(record["config"]), record["corpus_sha256"], place])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -149,14 +156,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     own, records = cli.configure(globals(), flags), []
     cfg = train.configure([*rest, "--arm=free"])
     cli.require(own.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0")
-    data, folder = train.load_data(cfg), Path(own.out or Path(train.__file__).parent / "real" / "runs" / "audit")
+    splits = corpus.load(cfg.data, cfg.paras, cfg.language)
+    folder = Path(own.out or store.REAL / "runs" / "audit")
+    places = [folder] if own.out else [folder, store.REAL / "audit"]
+    stored = {identity(found.result): found.result for place in places for found in store.read(place, store.as_json)}
     with hardware.start(cfg.device, cfg.dtype) as machine:
         for cfg.seed in range(own.seeds):
             for stream in STREAMS:
-                path = folder / f"{stream}{checkpoint.name_run(cfg, data).removeprefix('free')}.json"
-                if not path.exists():
-                    cli.write_text(path, json.dumps(audit(stream, cfg, data.splits, machine), indent=1) + "\n")
-                record = json.loads(path.read_text(encoding="utf-8"))
+                wanted = {"stream": stream, "config": vars(cfg), "corpus_sha256": corpus.hashes(splits)}
+                key = identity(wanted | {"hardware": machine.describe()})
+                if key not in stored:
+                    stored[key] = audit(stream, cfg, splits, machine)
+                    name = f"{stream}-{cfg.preset}-{splits['train'].paragraphs}-seed{cfg.seed}-{key[:6]}.json"
+                    cli.write_text(folder / name, json.dumps(stored[key], indent=1) + "\n")
+                record = stored[key]
                 records.append(record)
                 label = "lossy " if record["lossy"] else ""
                 print(f"  seed {cfg.seed} {stream:<12} {label}bits/char {record['scores']['exact']:.4f}", flush=True)

@@ -8,25 +8,15 @@ compiling and scoring.
 """
 
 import json
-import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import peers
 import torch
 from torch.optim import Optimizer
 
-import arms
-import cli
-import evaluate
-import hardware
-import stats
-import step
-import train
+from lexicon import arms, cli, dataset, hardware, optim, presets, scoring, stats, train
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
@@ -41,20 +31,22 @@ def race(
     optimizers: list[Optimizer],
     update: Callable,
     cfg: cli.Config,
-    text: arms.Data,
+    text: dataset.Data,
     machine: hardware.Machine,
 ) -> tuple[float, float]:
     """The seconds of training, and the validation split's bits/char."""
-    flops = step.flops_per_token(arms.trunk_of(vars(cfg)), text.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
-    n_steps, began = step.count_steps(cfg, 0, flops), time.perf_counter()
+    flops = (
+        optim.flops_per_token(presets.trunk_of(vars(cfg)), text.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
+    )
+    n_steps, began = optim.count_steps(cfg, 0, flops), time.perf_counter()
     for number in range(n_steps):
-        step.set_rate(optimizers, *step.SCHEDULES[cfg.schedule](number, n_steps, cfg))
-        update(step.get_batch(text.streams["train"], cfg, number, machine))
+        optim.set_rate(optimizers, *optim.SCHEDULES[cfg.schedule](number, n_steps, cfg))
+        update(optim.get_batch(text.streams["train"], cfg, number, machine))
         if number == 0:  # the compiler has run
             began = time.perf_counter()
     model.table().sum().item()  # waits for a GPU
     seconds = time.perf_counter() - began
-    bits = evaluate.total_bits(model, text.streams["valid"], text.tokenizer.separator, machine)
+    bits = scoring.total_bits(model, text.streams["valid"], text.tokenizer.separator, machine)
     return seconds, bits / text.splits["valid"].chars
 
 
@@ -78,10 +70,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         curve = {}
         for cfg in ours:
-            model = arms.build_model(cfg, text).to(machine.device)
-            passes = step.count_passes(model, cfg, len(text.streams["train"]))
-            optimizers = step.make_optimizers(model, cfg, machine, passes)
-            our_update = step.make_step(model, optimizers, cfg, machine)
+            model = arms.build_model(arms.resolve(cfg.arm), cfg, text).to(machine.device)
+            passes = optim.count_passes(model, cfg, len(text.streams["train"]))
+            optimizers = optim.make_optimizers(model, cfg, machine, passes)
+            our_update = train.make_step(model, optimizers, cfg, machine)
             seconds, score = race(model, optimizers, our_update, cfg, text, machine)
             curve[seconds] = score
             print(f"  ours  {cfg.tflops:5g} TFLOPs {seconds:7.1f} s  valid bits/char {score:.4f}", flush=True)

@@ -1,39 +1,36 @@
-"""Turn the results in real/ into the tables and plots of docs/TABLES.md, and a log for each table.
+"""Turn the results in real/ into the tables and plots of docs/TABLES.md.
 
     python experiments/report.py
 
 Runs are grouped by all but their arm and seed, and only runs of one group are paired. The page's own text, above its
-marker, is kept.
+marker, is kept. With no flag, the runs that sweeps have left in real/runs/ also move into the files of their settings.
 """
 
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import answer
 import claims
 import plots
 import published
+import store
 from answer import SOURCE
 from claims import BASELINE, Groups
+from store import REAL
 
-import checkpoint
-import cli
-import stats
-from arms import ARMS
-from stats import Estimate, Result
+from lexicon import checkpoint, cli, pairing
+from lexicon.arms import ARMS
+from lexicon.pairing import Result
+from lexicon.stats import Estimate
 
 results = ""  # the folder of results; by default real/
 out = ""  # the page to write, with its plots beside it; by default docs/TABLES.md
 
-ROOT = Path(cli.__file__).parent
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
 CONTRASTS = [  # each is the first arm less the second, so a negative one favours the first
     ("free", "bpe"),
@@ -89,7 +86,7 @@ def tell_apart(
 def label(run: Result) -> str:
     """The corpus, the preset, and whatever departs from the preset."""
     config, hardware = run["config"], run["hardware"]
-    flags = [f"--{key}={value}" for key, value in stats.departures(run).items()]
+    flags = [f"--{key}={value}" for key, value in pairing.departures(run).items()]
     about = f"{Path(config['data']).name} {run['paragraphs']:,}, {' '.join([config['preset'], *flags])}"
     return f"{about} ({hardware['device'].upper()} {hardware['dtype']})"
 
@@ -99,11 +96,11 @@ def group(found: Iterable[Result]) -> Groups:
     labels = tell_apart(runs, label, lambda run: json.dumps(run["corpus_sha256"], sort_keys=True))
     members: dict[str, set[int]] = defaultdict(set)
     for name, example in dict(zip(labels, runs, strict=True)).items():
-        flags = stats.departures(example).items()
+        flags = pairing.departures(example).items()
         for i, run in enumerate(runs):
             # A run also joins a setting whose flags only spell out what the preset gives its arm anyway.
-            spelled_out = stats.departures(run).items() <= flags <= stats.setting(run).items()
-            if labels[i] == name or (spelled_out and not stats.differing(example, run)):
+            spelled_out = pairing.departures(run).items() <= flags <= pairing.setting(run).items()
+            if labels[i] == name or (spelled_out and not pairing.differing(example, run)):
                 members[name].add(i)
     groups = {}
     for name, own in members.items():
@@ -153,13 +150,6 @@ def markdown(header: str, rows: Iterable[Sequence[str]]) -> list[str]:
     return ["", *(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])]
 
 
-def in_columns(rows: list[list[str]]) -> list[str]:
-    """The original study's closing table."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    header, *body = ("  ".join(map(str.rjust, row, widths)) for row in rows)
-    return ["=" * len(header), header, "-" * len(header), *body]
-
-
 def gap_rows(runs: list[Result]) -> list[list[str]]:
     rows = []
     for first, second in pairs_among(arms_of(runs)):
@@ -171,7 +161,7 @@ def gap_rows(runs: list[Result]) -> list[list[str]]:
 def setting_tables(name: str, runs: list[Result]) -> list[str]:
     rows = []
     for arm in arms_of(runs):
-        own = list(stats.by_seed(runs, arm).values())
+        own = list(pairing.by_seed(runs, arm).values())
         mean = {key: fmean(run[key] for run in own) for key in ("bits_per_char", "train_tokens", "steps", "flops")}
         sizes = f"{own[0]['parameters']['table']:,}", f"{mean['train_tokens']:,.0f}", f"{mean['steps']:,.0f}"
         rows.append([f"`{arm}`", f"{mean['bits_per_char']:.4f}", str(len(own)), *sizes, f"{mean['flops'] / 1e12:.1f}"])
@@ -180,14 +170,8 @@ def setting_tables(name: str, runs: list[Result]) -> list[str]:
     return lines + (markdown("difference, bits/char, seeds", gaps) if gaps else [])
 
 
-def setting_log(name: str, runs: list[Result]) -> str:
-    lines = [name, "", f"--- {runs[0]['paragraphs']:,} paragraphs ---"]
-    for run in sorted(runs, key=lambda run: (run["seed"], arms_of(runs).index(run["arm"]))):
-        lines.append(f"  seed {run['seed']} {run['arm']:<10} bits/char {run['bits_per_char']:.4f}")
-    means = [f"{fmean(run['bits_per_char'] for run in runs if run['arm'] == arm):.4f}" for arm in arms_of(runs)]
-    lines += ["", *in_columns([["paragraphs", *arms_of(runs)], [f"{runs[0]['paragraphs']:,}", *means]]), ""]
-    lines += [f"  {pair.replace('`', '')}: {gap}  (seeds: {n})" for pair, gap, n in gap_rows(runs)]
-    return "\n".join(lines).rstrip() + "\n"
+def file_name(run: Result) -> str:
+    return "-".join(re.findall(r"[\w.]+", label(run).replace(",", "").lower()))
 
 
 def best_table(groups: Groups) -> list[str]:
@@ -199,10 +183,10 @@ def best_table(groups: Groups) -> list[str]:
     return ["", "## The gain as a larger trunk", *markdown(header, rows)] if rows else []
 
 
-def audit_tables(paths: Iterable[Path]) -> list[str]:
+def audit_tables(found: Iterable[Result]) -> list[str]:
     lines = []
     try:
-        for name, records in group(json.loads(path.read_text(encoding="utf-8-sig")) for path in paths).items():
+        for name, records in group(found).items():
             if table := published.table(records):
                 lines += ["", f"## The audit: {name}", "", *table]
     except (ValueError, KeyError, TypeError) as error:
@@ -222,7 +206,7 @@ def plot(groups: Groups, folder: Path) -> list[str]:
                 found[name, pair] = gap
     if not found:
         return []
-    usual = {(name, pair): gap for (name, pair), gap in found.items() if not any(map(stats.departures, groups[name]))}
+    usual = {(name, pair): gap for (name, pair), gap in found.items() if not any(map(pairing.departures, groups[name]))}
     plots.differences(usual or found, folder / "differences.png")
     lines = ["", "![Differences between arms, paired by seed](differences.png)"]
 
@@ -240,13 +224,11 @@ def plot(groups: Groups, folder: Path) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
-    folder, page = Path(cfg.results or ROOT / "real"), Path(cfg.out or ROOT / "docs" / "TABLES.md")
+    folder, page = Path(cfg.results or REAL), Path(cfg.out or REAL.parent / "docs" / "TABLES.md")
 
-    def find(*patterns: str) -> list[Path]:
-        paths = [path for place in (folder, folder / "runs") for pattern in patterns for path in place.glob(pattern)]
-        return sorted(path for path in paths if path.name != "compare.json")
-
-    runs = [stats.load(path) | {"grammar": answer.read_grammar(path)} for path in find("*.json", "*/result.json")]
+    stored = store.read(folder)
+    audits = [record for place in (folder, folder / "runs") for record in store.read(place / "audit", store.as_json)]
+    runs = [dict(run.result) for run in stored]
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
     groups = group(runs)
@@ -254,7 +236,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(marker, f"{page} lacks the line {MARKER}, so it is left alone")
     verdicts = markdown("claim, measure, the study, ours, seeds, setting, verdict", claims.rows(groups))
     tables = [line for name, runs in groups.items() for line in setting_tables(name, runs)]
-    tables += audit_tables(find("audit/*.json"))
+    tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [own + MARKER]
     for title, header, rows in answer.tables(runs, folder / "ppmd.log"):
@@ -263,9 +245,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
         plots.answer(answer.gains_by_language(runs), page.with_name("answer.png"))
-        for name, runs in groups.items():
-            stem = "-".join(re.findall(r"[\w.]+", name.replace(",", "").lower()))
-            cli.write_text(folder / f"{stem}.log", setting_log(name, runs))
+        store.gather(stored, folder, file_name)
+        store.gather(audits, folder / "audit", file_name)
     print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")
 
 

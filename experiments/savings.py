@@ -5,23 +5,15 @@
 It scores the test split with the checkpoints that a sweep left under runs/, and pairs them by seed.
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
 import report
+from lexicon.model import entry_of, shape_of
 
-import checkpoint
-import cli
-import corpus
-import evaluate
-import forests
-import hardware
-import stats
-from model import entry_of, shape_of
+from lexicon import cli, corpus, forests, hardware, pairing, scoring, stats
+from lexicon.runs import RESULT, load_model, own_corpus
 
 arms = "best,bpe-trained"  # the first less the second
 runs = "runs"  # the folder of the runs' own folders
@@ -40,20 +32,20 @@ def kinds_of(tokens: Sequence[str], counts: np.ndarray) -> np.ndarray:
     return np.array(found)
 
 
-def by_kind(result: stats.Result, machine: hardware.Machine) -> tuple[np.ndarray, np.ndarray]:
+def by_kind(result: pairing.Result, machine: hardware.Machine) -> tuple[np.ndarray, np.ndarray]:
     """Each kind's share of the test split's tokens, and its part of the run's bits/char."""
-    model, tokenizer, meta = checkpoint.load_model(result["folder"])
-    splits = checkpoint.own_corpus(meta)
+    model, tokenizer, meta = load_model(result["folder"])
+    splits = own_corpus(meta)
     same = corpus.hashes(splits) == meta["corpus"]
     cli.require(same, f"{meta['config']['data']} has changed since {result['folder']} was trained")
     seen, ids = (np.concatenate([*map(tokenizer.encode_paragraph, splits[split])]) for split in ("train", "test"))
     kinds = kinds_of(tokenizer.tokens, np.bincount(seen, minlength=tokenizer.vocab_size))[ids]
-    scored = evaluate.token_bits(model.to(machine.device), ids, tokenizer.separator, machine)
+    scored = scoring.token_bits(model.to(machine.device), ids, tokenizer.separator, machine)
     bits = np.bincount(kinds, np.concatenate([own for _, own in scored]), len(KINDS))
     return np.bincount(kinds, minlength=len(KINDS)) / len(ids), bits / splits["test"].chars
 
 
-def table(pairs: Sequence[tuple[stats.Result, stats.Result]], machine: hardware.Machine) -> list[str]:
+def table(pairs: Sequence[tuple[pairing.Result, pairing.Result]], machine: hardware.Machine) -> list[str]:
     gaps = []
     for first, second in pairs:
         (shares, a), (others, b) = by_kind(first, machine), by_kind(second, machine)
@@ -69,12 +61,12 @@ def table(pairs: Sequence[tuple[stats.Result, stats.Result]], machine: hardware.
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     first, _, second = cfg.arms.partition(",")
-    results = [stats.load(path) | {"folder": path.parent} for path in Path(cfg.runs).glob(f"*/{checkpoint.RESULT}")]
-    groups = {name: own for name, own in report.group(results).items() if stats.differences(own, first, second)}
+    results = [pairing.load(path) | {"folder": path.parent} for path in Path(cfg.runs).glob(f"*/{RESULT}")]
+    groups = {name: own for name, own in report.group(results).items() if pairing.differences(own, first, second)}
     cli.require(groups, f"{cfg.runs} has no two runs of --arms={cfg.arms} with the same seed and setting")
     with hardware.start(cfg.device) as machine:
         for name, own in groups.items():
-            a, b = stats.by_seed(own, first), stats.by_seed(own, second)
+            a, b = pairing.by_seed(own, first), pairing.by_seed(own, second)
             lines = table([(a[seed], b[seed]) for seed in a if seed in b], machine)
             print(f"`{first}` - `{second}`: {name}", *lines, "", sep="\n", flush=True)
 

@@ -4,29 +4,23 @@ python experiments/score_dictionary.py --treebank=en_ewt-ud-dev.conllu
 python experiments/score_dictionary.py --treebank=fi_tdt-ud-dev.conllu --language=fi --source=voikko
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-import build_dictionary
-import cli
-import corpus
-import forests
+from lexicon import cli, dictionaries, english, forests, readers
 
 treebank = ""  # a CoNLL-U file. Slots are scored only where its XPOS column has Penn tags
 dictionary = ""  # by default dictionary/forest_v6.json
 language = "en"  # or build one for this language from the treebank's sentences, without their lemmas
 source = ""  # the analyser for that
 
-SLOT = {tag: slot for tags in build_dictionary.SLOTS.values() for tag, slot in tags.items()}
+SLOT = {tag: slot for tags in english.SLOTS.values() for tag, slot in tags.items()}
 
 
 def score(path: Path, parent: dict[str, list[str]], penn: bool = True) -> dict[str, float]:
     """Over alphabetic tokens that are not proper nouns. A link is right if it leads to the token's lemma."""
     linked = right = inflected = found = slotted = 0
-    for line in corpus.read_lines(path):
+    for line in readers.read_lines(path):
         row = line.rstrip("\n").split("\t")
         if len(row) != 10 or not row[0].isdigit() or not row[1].isalpha() or row[3] == "PROPN":
             continue
@@ -53,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.dictionary or ours:
         forest = forests.load(cfg.dictionary or forests.BUNDLED)
     else:
-        source = build_dictionary.check_source(cfg.language, cfg.source)
-        forest = build_dictionary.build_for(cfg.language, source, corpus.read([path]))
+        source = dictionaries.check_source(cfg.language, cfg.source)
+        forest = dictionaries.build_for(cfg.language, source, readers.read([path]))
     for name, value in score(path, forest["parent"], penn=ours and "language" not in forest).items():
         print(f"{value:.4f}  {name}")
 

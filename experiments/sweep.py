@@ -6,21 +6,19 @@ Any other flag goes to train.py. After a kill, the same command goes on from eac
 """
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import report
+import store
+from store import Stored
 
-import checkpoint
-import cli
-import compare
-import probe
-import stats
-from arms import ARMS
+from lexicon import cli, minimal_pairs, pairing, probe
+from lexicon.arms import ARMS
+from lexicon.jobs import Job, Runner
+from lexicon.minimal_pairs import Pair
+from lexicon.runs import LOG, RESULT, is_same, meta_of
 
 arms = "bpe,bpe-trained,free,translate,affine,shufroot"  # with commas between, or all
 seeds = 3  # how many seeds to run
@@ -34,40 +32,39 @@ runs = "runs"  # the folder for the runs' own folders
 OWN = "--arms", "--seeds", "--first_seed", "--paras", "--pairs", "--jobs", "--out", "--runs", "--help", "-h"
 
 
-def stored(job: compare.Job, out: Path) -> Path:
-    """Where a job's result is kept. `out` may be real/, which keeps them under runs/."""
-    below = out / "runs" / f"{job.folder.name}.json"
-    return below if below.exists() else out / below.name
+def find(job: Job, stored: list[Stored]) -> Stored | None:
+    """The stored run that has this job's text, tokens and method, on the same kind of device in the same precision."""
+    for run in stored:
+        result = run.result
+        same_place = all(result["hardware"][key] == job.hardware[key] for key in ("device", "dtype"))
+        same_length = result["train_tokens"] == len(job.data.streams["train"])  # early runs lack their tokens' hash
+        if same_place and same_length and is_same(meta_of(result), job.meta):
+            return run
+    return None
 
 
-def store(job: compare.Job, out: Path) -> None:
-    path = stored(job, out)
-    for name, copy in (checkpoint.LOG, path.with_suffix(".log")), (checkpoint.RESULT, path):
-        cli.write_text(copy, (job.folder / name).read_text(encoding="utf-8"))
+def keep(job: Job, out: Path) -> None:
+    for name, suffix in (LOG, "log"), (RESULT, "json"):
+        cli.write_text(out / f"{job.folder.name}.{suffix}", (job.folder / name).read_text(encoding="utf-8"))
 
 
-def stored_grammar(job: compare.Job, out: Path, files: dict[str, list[probe.Pair]]) -> Path:
-    result = stored(job, out)
-    return result.parent / "grammar" / cli.digest(files)[:12] / result.name
-
-
-def store_grammar(job: compare.Job, out: Path, files: dict[str, list[probe.Pair]]) -> None:
+def keep_grammar(job: Job, files: dict[str, list[Pair]], path: Path) -> None:
     """The score is that of the weights that were probed, which may be a stored run trained again."""
-    accuracies = compare.grammar_of(job, files)
-    record = {"format": 1, "bits_per_char": stats.load(job.folder / checkpoint.RESULT)["bits_per_char"]}
+    accuracies = probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device)
+    record = {"format": 1, "bits_per_char": pairing.load(job.folder / RESULT)["bits_per_char"]}
     record["files"] = {name: {"pairs": len(own), "accuracy": accuracies[name]} for name, own in files.items()}
-    cli.write_text(stored_grammar(job, out, files), json.dumps(record, indent=1) + "\n")
+    cli.write_text(path, json.dumps(record, indent=1) + "\n")
 
 
-def print_rung(planned: list[compare.Job], out: Path) -> None:
+def print_rung(planned: list[Job], found: list[Stored]) -> None:
     counts = {job.data.tokenizer.kind: len(job.data.streams["train"]) for job in planned}
     first, *others = counts
     ratios = "".join(f"   {kind} tokens {counts[kind]:,}  {counts[kind] / counts[first]:.3f}x" for kind in others)
     print(f"\n--- {planned[0].data.splits['train'].paragraphs:,} paragraphs ---")
     print(f"  {first} tokens {counts[first]:,}{ratios}")
     tables = set()
-    for job in planned:
-        log = stored(job, out).with_suffix(".log").read_text(encoding="utf-8").splitlines()
+    for run in found:
+        log = run.log().splitlines()
         table = next(line for line in log if line.startswith("  vocab"))
         if not table.endswith("rank 0") and table not in tables:
             tables.add(table)
@@ -75,14 +72,21 @@ def print_rung(planned: list[compare.Job], out: Path) -> None:
         print(log[-1], flush=True)
 
 
-def closing_table(rungs: list[list[stats.Result]], names: list[str]) -> list[str]:
+def closing_table(rungs: list[list[pairing.Result]], names: list[str]) -> list[str]:
     contrasts = report.pairs_among(names)
     rows = [["paragraphs", *names, *(f"{a} - {b}" for a, b in contrasts)]]
     for results in rungs:
         means = [f"{fmean(r['bits_per_char'] for r in results if r['arm'] == name):.4f}" for name in names]
-        gaps = [f"{fmean(stats.differences(results, *pair).values()):+.4f}" for pair in contrasts]
+        gaps = [f"{fmean(pairing.differences(results, *pair).values()):+.4f}" for pair in contrasts]
         rows.append([f"{results[0]['paragraphs']:,}", *means, *gaps])
-    return report.in_columns(rows)
+    return in_columns(rows)
+
+
+def in_columns(rows: list[list[str]]) -> list[str]:
+    """The original study's closing table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = ("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return ["=" * len(header), header, "-" * len(header), *body]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -92,8 +96,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(all(map(str.isdecimal, cfg.paras.split(","))), "--paras takes whole numbers with commas between")
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
     cli.require(not cli.split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
-    out, runner = Path(cfg.out or report.ROOT / "real" / "runs"), compare.Runner(Path(cfg.runs), cfg.jobs)
-    files = probe.read(cfg.pairs) if cfg.pairs else {}
+    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(Path(cfg.runs), cfg.jobs)
+    files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):
         all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
@@ -102,18 +106,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     names = [job.cfg.arm for job in rungs[0][: len(names)]]
     cli.require(len(set(names)) == len(names), "a sweep takes each arm once; compare.py takes one with two settings")
 
-    def lacks_grammar(job: compare.Job) -> bool:
-        return bool(files) and not stored_grammar(job, out, files).exists()
+    everywhere = out if cfg.out else store.REAL
+    stored, key = store.read(everywhere), cli.digest(files)[:12]
 
-    missing = [job for planned in rungs for job in planned if not stored(job, out).exists() or lacks_grammar(job)]
-    for job in runner.finish(missing):
-        if not stored(job, out).exists():
-            store(job, out)
-        if lacks_grammar(job):
-            store_grammar(job, out, files)
+    def is_missing(job: Job) -> bool:
+        run = find(job, stored)
+        return not run or (bool(files) and key not in run.result["grammar"])
+
+    for job in runner.finish([job for planned in rungs for job in planned if is_missing(job)]):
+        if not (run := find(job, stored)):
+            keep(job, out)
+        if files:
+            keep_grammar(job, files, out / "grammar" / key / f"{run.result['name'] if run else job.folder.name}.json")
+    stored, results = store.read(everywhere), []
     for planned in rungs:
-        print_rung(planned, out)
-    results = [[stats.load(stored(job, out)) for job in planned] for planned in rungs]
+        found = [run for job in planned if (run := find(job, stored))]
+        print_rung(planned, found)
+        results.append([run.result for run in found])
     print("", *closing_table(results, names), sep="\n")
 
 

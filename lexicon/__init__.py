@@ -4,31 +4,42 @@
     lexicon.attach(model, tokenizer)  # in your own model
     model, tokenizer = lexicon.load("runs/my-run")  # or from one of our runs
 
-The flat scripts are this package's modules, such as `lexicon.model`. Each is loaded when it is first used.
+The scripts are modules of this package too, such as `lexicon.train`. Each module is loaded when it is first used.
 """
 
 import json
-import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .scripts import NAMES, SCRIPTS, Importer
-
-sys.meta_path.insert(0, Importer())
+# The wheel puts the scripts, model.py and morph.py inside this folder. In a clone they stand one folder up, where users
+# run and copy them, so the package looks there too.
+ROOT = Path(__file__).resolve().parent
+INSTALLED = (ROOT / "model.py").exists()
+if not INSTALLED:
+    ROOT = ROOT.parent
+    __path__.append(str(ROOT))
 
 HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
 HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts") | {"Morph": "morph"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
+if TYPE_CHECKING:
+    from lexicon.hosts import attach, fold, parameter_groups
+    from lexicon.model import GPT, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, GPTConfig, TiedHead
+    from lexicon.morph import Morph
+    from lexicon.tokens import Tokenizer
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in HOMES:
-        return getattr(import_module(f"lexicon.{HOMES[name]}"), name)
-    if name in NAMES:
-        return import_module(f"lexicon.{name}")
-    raise AttributeError(f"module 'lexicon' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        """So that `import lexicon` does not import torch."""
+        if name in HOMES:
+            return getattr(import_module(f"lexicon.{HOMES[name]}"), name)
+        if name.isidentifier() and find_spec(f"lexicon.{name}"):
+            return import_module(f"lexicon.{name}")
+        raise AttributeError(f"module 'lexicon' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
@@ -37,10 +48,12 @@ def __dir__() -> list[str]:
 
 def load_dictionary() -> dict[str, Any]:
     """The bundled dictionary of English inflection, as `from_vocab` and `attach` take it."""
-    return json.loads((SCRIPTS / "dictionary" / "forest_v6.json").read_text(encoding="utf-8"))
+    return json.loads((ROOT / "dictionary" / "forest_v6.json").read_text(encoding="utf-8"))
 
 
-def load(folder: str | Path, arm: str = "") -> tuple[Any, Any]:
+def load(folder: str | Path, arm: str = "") -> "tuple[GPT, Tokenizer]":
     """A run's folded model, on the CPU, and its tokenizer. If that is Python code of yours, name its file as `arm`."""
-    model, tokenizer, _ = import_module("lexicon.checkpoint").load_model(Path(folder).expanduser(), arm)
+    from lexicon.runs import load_model
+
+    model, tokenizer, _ = load_model(Path(folder).expanduser(), arm)
     return model, tokenizer

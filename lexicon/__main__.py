@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from .scripts import SCRIPTS
+from lexicon import cli
 
 COMMANDS = {
     "train": "train",
@@ -25,9 +25,8 @@ def main() -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: unknown command {command!r}; {USAGE}" if command else USAGE)
-    sys.path.insert(0, str(SCRIPTS))  # the scripts import each other by their bare names, in this process alone
     sys.argv = [f"lexicon {command}", *flags]
-    import_module("cli").run(import_module(COMMANDS[command]).main)
+    cli.run(import_module(f"lexicon.{COMMANDS[command]}").main)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .model import ComputedEmbedding, FactoredEmbedding, Latest, token_strings
+from lexicon.model import ComputedEmbedding, FactoredEmbedding, Latest, token_strings
 
 SHARED_RATE = 1 / 3  # a step moves all of a token's shared vectors at once
 

@@ -10,15 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import arms
-import cli
-import compare
-import corpus
-import forests
-import hardware
-import step
-import tokenize_words
-import train
+from lexicon import arms, cli, corpus, dataset, fitting, forests, hardware, jobs, optim, tokenize_words, train
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -44,12 +36,14 @@ def write_lines(path, lines):
 
 def stand_in(tokens, forest):
     """As much of an arm's data as its table needs."""
-    return arms.Data({"train": None}, forest, SimpleNamespace(tokens=tokens, vocab_size=len(tokens)), {}, "")
+    return dataset.Data({"train": None}, forest, SimpleNamespace(tokens=tokens, vocab_size=len(tokens)), {}, "")
 
 
 def build(arm, tokens, forest, *flags):
-    needed = forest if arms.find(arm).forest else {}
-    return arms.build_model(train.configure([*SMALL, f"--arm={arm}", *flags]), stand_in(tokens, needed))
+    needed = forest if arms.row(arm).forest else {}
+    return arms.build_model(
+        arms.resolve(arm), train.configure([*SMALL, f"--arm={arm}", *flags]), stand_in(tokens, needed)
+    )
 
 
 def result_in(folder):
@@ -58,7 +52,7 @@ def result_in(folder):
 
 def interrupted(monkeypatch, at, argv):
     """Run up to a step, as if Ctrl-C came there."""
-    get_batch = step.get_batch
+    get_batch = optim.get_batch
 
     def or_stop(tokens, cfg, number, machine):
         if number == at:
@@ -66,7 +60,7 @@ def interrupted(monkeypatch, at, argv):
         return get_batch(tokens, cfg, number, machine)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(step, "get_batch", or_stop)
+        patch.setattr(optim, "get_batch", or_stop)
         train.main([*argv, "--save_every=0"])
 
 
@@ -94,7 +88,7 @@ def in_process(monkeypatch):
         started.append(job.cfg)
         train.main([*job.flags, f"--out={job.folder}"])
 
-    monkeypatch.setattr(compare, "start", start)
+    monkeypatch.setattr(jobs, "start", start)
     return started
 
 
@@ -143,7 +137,7 @@ def gpt2():
         pytest.skip("GPT-2's tokenizer is neither in the hub's cache nor reachable")
 
 
-@pytest.fixture(params=tokenize_words.KINDS)
+@pytest.fixture(params=fitting.KINDS)
 def kind(request):
     if request.param == "bpe":
         request.getfixturevalue("gpt2")

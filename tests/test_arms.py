@@ -6,14 +6,12 @@ import random
 import pytest
 import torch
 from conftest import build, write_lines
+from lexicon.model import DERIVED, STD
+from lexicon.tokenize_words import fit
 from torch.testing import assert_close
 
-import arms
-import checkpoint
-import cli
-import train
-from model import DERIVED, STD
-from tokenize_words import fit
+from lexicon import arms, bert, cli, runs, train
+from lexicon.bert import choose_contexts, load_bert, read_vectors
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +20,9 @@ def tokens(prose):
 
 
 @pytest.fixture(scope="module")
-def bert():
+def distilbert():
     try:
-        return arms.load_bert()
+        return load_bert()
     except cli.InputError:
         pytest.skip("DistilBERT is neither in the hub's cache nor reachable")
 
@@ -82,7 +80,7 @@ def test_the_derivation_arms_start_with_affines_inflection(tokens, forest, fores
 def test_the_bert_null_has_the_same_vectors_and_no_word_keeps_its_own(tokens, monkeypatch):
     prior = torch.randn(len(tokens), 48) * torch.arange(48) + 5
     prior[:100] = 0
-    monkeypatch.setattr(arms, "load_prior", lambda *args: prior)
+    monkeypatch.setattr(bert, "load_prior", lambda *args: prior)
     free, true, null = (build(arm, tokens, {}) for arm in ("free", "proto", "proto-shuf"))
     a, b = true.table()[100:], null.table()[100:]
     assert torch.equal(a.sort(0).values, b.sort(0).values) and (a != b).any(1).all()
@@ -93,26 +91,26 @@ def test_the_bert_null_has_the_same_vectors_and_no_word_keeps_its_own(tokens, mo
 def test_a_token_gets_up_to_sixteen_sentences_or_stands_alone():
     text = ["A cat sat. A dog sat."] + ["A cat ran!"] * 30
     tokens = fit("word", text * 2, 999).tokens
-    read = [(tokens[i], s, s[a:b]) for s, spans in arms.choose_contexts(text, tokens) for i, a, b in spans]
+    read = [(tokens[i], s, s[a:b]) for s, spans in choose_contexts(text, tokens) for i, a, b in spans]
     assert all(token == span for token, _, span in read)
     assert [s for token, s, _ in read if token == " cat"] == ["A cat sat."] + ["A cat ran!"] * 15
     assert [s for token, s, _ in read if token == " dog"] == [" dog"]
 
 
-def test_a_vector_is_the_mean_of_berts_last_layer_over_the_words_pieces(bert):
+def test_a_vector_is_the_mean_of_berts_last_layer_over_the_words_pieces(distilbert):
     contexts = [("a quokka sat", [(7, 1, 8)]), ("a longer sentence, which pads the other", [(8, 1, 2)])]
-    found = dict(arms.read_vectors(contexts, torch.device("cpu")))
-    tokenizer, model = bert
+    found = dict(read_vectors(contexts, torch.device("cpu")))
+    tokenizer, model = distilbert
     states = model(tokenizer("a quokka sat", return_tensors="pt").input_ids)[0][0]
     assert list(found) == [7] and len(states) > 5
     assert_close(found[7], states[2:-2].mean(0), atol=1e-4, rtol=0)
 
 
-def test_only_the_frozen_table_stays_as_bert_gave_it(bert, flags, tmp_path):
+def test_only_the_frozen_table_stays_as_bert_gave_it(distilbert, flags, tmp_path):
     small = [*flags, "--paras=60", "--micro_batch=5", f"--cache={tmp_path / 'cache'}"]
     for arm, steps in ("proto", 3), ("proto-frozen", 3), ("proto-frozen", 6):
         train.main([*small, f"--arm={arm}", f"--steps={steps}", f"--out={arm}{steps}"])
-    a, b, c = (checkpoint.load_model(name)[0] for name in ("proto3", "proto-frozen3", "proto-frozen6"))
+    a, b, c = (runs.load_model(name)[0] for name in ("proto3", "proto-frozen3", "proto-frozen6"))
     assert torch.equal(b.table(), c.table()) and not torch.equal(a.table(), b.table())
     assert not torch.equal(b.position, c.position)
     (cached,) = tmp_path.glob("cache/bert-*.npz")

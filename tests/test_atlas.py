@@ -10,8 +10,7 @@ import shapes
 import torch
 from conftest import write_lines
 
-import cli
-import train
+from lexicon import cli, train
 
 DIM, N = 48, 240
 PAIRS = [(i, N + i) for i in range(N)]

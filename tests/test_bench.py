@@ -14,8 +14,7 @@ import torch
 from conftest import CPU, build, stand_in, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
-import step
-import train
+from lexicon import optim, train
 
 TOKENS = [str(i) for i in range(304)]
 
@@ -35,7 +34,7 @@ def test_the_limit_does_the_flops_that_torch_counts_in_a_step_and_causal_attenti
     for name in "plain", "limit":
         run = bench.CONTENDERS[name](cfg, stand_in(TOKENS, {}), CPU)
         with FlopCounterMode(display=False) as counter:
-            run(step.get_batch(torch.arange(300).numpy(), cfg, 0, CPU))
+            run(optim.get_batch(torch.arange(300).numpy(), cfg, 0, CPU))
         products = counter.get_flop_counts()["Global"]
         counted[name] = products[torch.ops.aten.mm] + products.get(torch.ops.aten.addmm, 0)
     attention = 3 * 2 * 2 * cfg.n_layer * cfg.batch_size * cfg.block_size**2 * cfg.n_embd / 2
@@ -90,9 +89,16 @@ def test_the_race_stops_once_past_the_peer_and_reads_the_time_between_two_points
     assert "in 0.20 of its time" in capsys.readouterr().out
 
 
-def test_the_llama_is_compared_at_each_arms_best_rate(data, capsys):
-    llama.main([f"--data={data}", "--vocab=400", "--tflops=0.006", "--rates=1e-9,0.01", "--seeds=1"])
-    *lines, gap = capsys.readouterr().out.splitlines()
-    plain, attached = (line.split() for line in lines if "seed 0" in line)
-    assert plain[4] == attached[4] == "0.01"
-    assert float(gap.split()[-1]) == pytest.approx(float(attached[-1]) - float(plain[-1]), abs=2e-4)
+def test_the_llama_is_compared_at_each_arms_best_rate_on_the_test_split(data, capsys, monkeypatch):
+    scores = {(False, 1, "valid"): 2.0, (False, 2, "valid"): 2.1, (True, 1, "valid"): 2.0, (True, 2, "valid"): 1.9}
+    scores |= {(False, 1, "test"): 3.0, (True, 2, "test"): 2.75}
+    monkeypatch.setattr(llama, "run", lambda attached, lr, seed, budget, text, split: scores[attached, lr, split])
+    llama.main([f"--data={data}", "--vocab=400", "--rates=1,2", "--seeds=1"])
+    assert capsys.readouterr().out.endswith("attach - plain: -0.2500\n")
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_the_llama_that_is_scored_is_the_one_that_was_trained(attached, flags):
+    text = train.load_data(train.configure([*flags, "--arm=best", "--vocab=400"]))
+    untrained, trained = (llama.run(attached, lr, 0, 0.006, text, "valid") for lr in (1e-9, 0.01))
+    assert trained < untrained - 0.2

@@ -8,15 +8,12 @@ import savings
 import torch
 import torch.nn.functional as F
 from conftest import build
+from lexicon.model import AffineEmbedding, FactoredEmbedding
+from lexicon.tokenize_words import fit
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
-import arms
-import checkpoint
-import cli
-import train
-from model import AffineEmbedding, FactoredEmbedding
-from tokenize_words import fit
+from lexicon import arms, checkpoint, cli, train
 
 FAMILY = [arm for arm in arms.ARMS if arm.startswith("best")]
 TOKENS = [" walk", " Walked", "walked", " talked", " jumped", " mice", " mouse", "2", " ", "\ufffd", "\ufffd", ""]
@@ -126,10 +123,13 @@ def test_a_vocabulary_may_be_a_dict_in_any_order_and_byte_level(table):
     assert table.from_vocab(["a", "b"], {}, 8).n_inflected == 0
 
 
-def test_the_preset_gives_each_arm_its_rate_and_both_the_same_compute():
-    best, baseline = (vars(train.configure(["--preset=cpu", f"--arm={arm}"])) for arm in ("best", "bpe-trained"))
-    assert {key for key in best if best[key] != baseline[key]} == {"arm", "table_lr", "rank"}
-    assert train.configure(["--preset=cpu", "--arm=best", "--table_lr=0.5"]).table_lr == 0.5
+def test_the_preset_gives_each_arm_its_rate_and_both_the_same_compute(flags):
+    argv = [flag for flag in flags if flag.startswith(("--data", "--cache", "--device", "--dtype"))]
+    argv += ["--preset=small", "--n_layer=1", "--tflops=0.05"]
+    best, baseline = (train.main([*argv, f"--arm={arm}"]) for arm in ("best", "bpe-trained"))
+    assert best["config"]["table_lr"] < baseline["config"]["table_lr"]
+    assert best["flops"] / best["steps"] > baseline["flops"] / baseline["steps"]  # building the table is counted
+    assert all(0 <= 0.05e12 - run["flops"] < run["flops"] / run["steps"] for run in (best, baseline))
 
 
 def test_the_bits_of_the_kinds_add_up_to_the_runs_own_difference(flags, capsys):

@@ -12,14 +12,7 @@ import pytest
 import torch
 from conftest import MODERN, ROOT, interrupted, result_in, write_lines
 
-import checkpoint
-import cli
-import evaluate
-import export
-import forests
-import stats
-import tokenize_words
-import train
+from lexicon import arms, checkpoint, cli, evaluate, export, fitting, forests, pairing, runs, train
 
 
 def contents(folder):
@@ -114,15 +107,13 @@ def test_what_a_killed_writer_left_is_cleared_and_a_live_ones_is_not():
     assert sorted(path.name for path in Path().iterdir()) == ["cut", "first"]
 
 
-def test_a_new_flag_leaves_the_names_and_the_pairing_of_older_runs(flags, run, monkeypatch):
-    cfg, old = train.configure(flags), result_in(run)
-    data = train.load_data(cfg)
-    name = checkpoint.name_run(cfg, data)
+def test_a_new_flag_leaves_older_runs_found_and_paired(run, monkeypatch):
+    old = result_in(run)
     monkeypatch.setitem(checkpoint.IMPLIED, "momentum", 0.9)
     for value, same in (0.9, True), (0.8, False):
         new = old | {"config": old["config"] | {"momentum": value}}
-        assert (checkpoint.name_run(cli.Config(**vars(cfg), momentum=value), data) == name) == same
-        assert stats.differing(old, new) == (set() if same else {"momentum"})
+        assert runs.is_same(runs.meta_of(old), runs.meta_of(new)) == same
+        assert pairing.differing(old, new) == (set() if same else {"momentum"})
 
 
 def test_every_flag_since_the_release_has_an_implied_value():
@@ -135,15 +126,14 @@ def test_every_flag_since_the_release_has_an_implied_value():
 def test_a_runs_name_changes_with_its_dictionary_and_its_tokenizers_code(change, flags, forest, monkeypatch):
     def name():
         cfg = train.configure([*flags, "--dictionary=forest.json", f"--cache=cache{len(list(Path().iterdir()))}"])
-        return checkpoint.name_run(cfg, train.load_data(cfg))
+        return runs.name_run(runs.describe(cfg, arms.resolve(cfg.arm), train.load_data(cfg)), 860)
 
     forests.save(forest, Path("forest.json"))
     before = name()
     if change == "dictionary":
         forests.save({"parent": forest["parent"] | {"walked": ["verb.ptcp", "walk"]}}, Path("forest.json"))
     else:
-        monkeypatch.setitem(tokenize_words.PATTERNS, "word", r"\s?\S+|\s")
-        monkeypatch.setattr(checkpoint, "fingerprint", checkpoint.fingerprint.__wrapped__)
+        monkeypatch.setitem(fitting.PATTERNS, "word", r"\s?\S+|\s")
     assert name() != before
 
 

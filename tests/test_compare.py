@@ -12,16 +12,22 @@ import scipy.stats
 import tokenizers
 from conftest import AWKWARD, CPU, ROOT, interrupted, write_lines
 
-import arms
-import checkpoint
-import cli
-import compare
-import evaluate
-import probe
-import sample
-import stats
-import step
-import train
+from lexicon import (
+    arms,
+    cli,
+    compare,
+    evaluate,
+    optim,
+    own,
+    probe,
+    runs,
+    sample,
+    stats,
+    train,
+    tuning,
+    verdict,
+)
+from lexicon.own import digest
 
 BASELINE = """
 import torch
@@ -103,7 +109,7 @@ def test_the_table_has_paired_intervals_at_equal_flops_and_the_parts_add_up(flag
 def test_tuning_gives_each_arm_the_same_trials_and_chooses_on_the_validation_split(flags, in_process, capsys):
     argv = [*flags, "--arms=bpe-trained,best", "--seeds=1", "--tune", "--steps=5", "--table_lr=0.001"]
     for name, row in compare.main(argv)["arms"].items():
-        trials = [cfg for cfg in in_process if cfg.arm == name and cfg.seed == compare.TUNING_SEED]
+        trials = [cfg for cfg in in_process if cfg.arm == name and cfg.seed == tuning.TUNING_SEED]
         assert [(cfg.table_lr, cfg.vocab) for cfg in trials] == [
             *[(0.001, 800), (0.0005, 800), (0.002, 800)],
             *[(0.002, 400), (0.002, 1600)],
@@ -120,12 +126,12 @@ def test_tuning_gives_each_arm_the_same_trials_and_chooses_on_the_validation_spl
     [([-1, -1.1], "better"), ([1, 1.1], "worse"), ([-1, -3, 1], "about 18 seeds"), ([-1, 1], "would not settle")],
 )
 def test_a_verdict_is_in_words(gaps, words):
-    assert words in compare.verdict(stats.estimate(gaps))
+    assert words in verdict.verdict(stats.estimate(gaps))
 
 
 def test_worth_is_read_only_between_measured_points():
     curve = {1: 2.0, 2: 1.9, 4: 1.85}
-    found = [compare.worth_of(score, curve)["worth_in_words"] for score in (2.01, 2.0, 1.95, 1.875, 1.8)]
+    found = [verdict.worth_of(score, curve)["worth_in_words"] for score in (2.01, 2.0, 1.95, 1.875, 1.8)]
     assert found == ["under 1x", "1.00x", "1.41x", "2.83x", "over 4x"]
 
 
@@ -169,11 +175,11 @@ def test_a_run_with_a_python_tokenizer_needs_its_file_named_again(flags, monkeyp
     interrupted(monkeypatch, 5, [*argv, "--out=run"])
     write_lines(Path("pairs.txt"), ["True\ta", "False\taaaa"])
     uses = [(train.main, ["--resume", "--out=run"]), (evaluate.main, ["run"]), (sample.main, ["run", "--tokens=3"])]
-    for main, own in [*uses, (probe.main, ["run", "--pairs=pairs.txt"])]:
+    for main, argv in [*uses, (probe.main, ["run", "--pairs=pairs.txt"])]:
         with monkeypatch.context() as patch, pytest.raises(cli.InputError, match=r"add --arm=mine\.py:size=300"):
-            patch.setattr(arms, "run_file", lambda arm: pytest.fail("ran a file that only the run names"))
-            main(own)
-        main([*own, "--arm=mine.py:size=300"])
+            patch.setattr(own, "run_file", lambda *args: pytest.fail("ran a file that only the run names"))
+            main(argv)
+        main([*argv, "--arm=mine.py:size=300"])
     assert capsys.readouterr().out.count(f"bits/char {whole['bits_per_char']:.4f}\n") > 1 and whole["vocab_size"] == 301
     with pytest.raises(cli.InputError, match="not what the run began with"):
         evaluate.main(["run", "--arm=mine.py:size=301"])
@@ -196,9 +202,9 @@ def embedding(tokens, dim, ids):
     return LowRank(len(tokens), dim)
 """
     cfg = train.configure([*flags, f"--arm={arm_file(code)}"])
-    model = arms.build_model(cfg, train.load_data(cfg))
-    assert step.table_flops(model.embedding) == 3 * 2 * 800 * 4 * 32
-    assert [p.shape for p in step.make_optimizers(model, cfg, CPU)[0].param_groups[0]["params"]] == [(800, 4)]
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, train.load_data(cfg))
+    assert optim.table_flops(model.embedding) == 3 * 2 * 800 * 4 * 32
+    assert [p.shape for p in optim.make_optimizers(model, cfg, CPU)[0].param_groups[0]["params"]] == [(800, 4)]
     result = train.main([*flags, "--arm=mine.py", "--out=run"])
     Path("mine.py").unlink()
     evaluate.main(["run"])
@@ -207,12 +213,12 @@ def embedding(tokens, dim, ids):
 
 def test_an_arms_identity_has_its_settings_and_the_files_that_it_imports():
     arm_file("import helper\nrank = 1")
-    seen = {arms.digest("mine.py")}
+    seen = {digest("mine.py")}
     for text in "x = 1", "x = 2":
         arm_file(text, "helper.py")
-        seen |= {arms.digest("mine.py"), arms.digest("mine.py:rank=2")}
+        seen |= {digest("mine.py"), digest("mine.py:rank=2")}
     Path("mine.py").write_bytes(b"\xef\xbb\xbfimport helper\r\nrank = 1\r\n")
-    assert len(seen | {arms.digest("mine.py")}) == 5
+    assert len(seen | {digest("mine.py")}) == 5
 
 
 def test_a_vocabulary_of_250000_trains(flags, data):
@@ -246,5 +252,5 @@ def test_a_tokenizer_json_is_an_arm_only_if_it_loses_nothing(fault, flags, prose
     Path("tokenizer.json").unlink()
     evaluate.main(["run"])
     assert capsys.readouterr().out.split()[-3] == f"{result['bits_per_char']:.4f}"
-    tokenizer = checkpoint.load_model("run")[1]
+    tokenizer = runs.load_model("run")[1]
     assert tokenizer.decode(tokenizer.encode_paragraph(AWKWARD[1])) == AWKWARD[1] + "\n"

@@ -13,8 +13,7 @@ import pyarrow.parquet
 import pytest
 from conftest import AWKWARD, script, write_lines
 
-import cli
-import corpus
+from lexicon import cli, corpus, downloads, readers
 
 LINES = [f"Paragraph {i}." for i in range(97)] + AWKWARD
 TEXT = "\n".join(LINES) + "\n"
@@ -69,8 +68,8 @@ BAD = {
     "no_text.parquet": (parquet(body=LINES), 'no "text" column'),
     "cut.parquet": (parquet(text=LINES)[:-20], "Parquet"),
     "cut.txt.gz": (gzip.compress(TEXT.encode())[:-20], "whole"),
-    "long.txt": (b"a" * (corpus.MAX_PARAGRAPH + 1), "limit of 500,000"),
-    "long.jsonl": (json.dumps({"text": "a" * (corpus.MAX_PARAGRAPH + 1)}).encode(), "limit of 500,000"),
+    "long.txt": (b"a" * (readers.MAX_PARAGRAPH + 1), "limit of 500,000"),
+    "long.jsonl": (json.dumps({"text": "a" * (readers.MAX_PARAGRAPH + 1)}).encode(), "limit of 500,000"),
 }
 
 
@@ -227,7 +226,10 @@ def test_wikitext_is_read_from_the_hubs_cache_and_filtered_as_in_the_study(hub_c
 
 def test_wikipedia_is_the_languages_and_its_held_out_text_needs_only_the_first_file(hub_cache, offline):
     folder = (
-        hub_cache.parents[3] / "datasets--wikimedia--wikipedia/snapshots" / corpus.WIKIPEDIA["revision"] / "20231101.fi"
+        hub_cache.parents[3]
+        / "datasets--wikimedia--wikipedia/snapshots"
+        / downloads.WIKIPEDIA["revision"]
+        / "20231101.fi"
     )
     folder.mkdir(parents=True)
     (folder / "train-00000-of-00002.parquet").write_bytes(

@@ -7,9 +7,7 @@ import pytest
 import score_dictionary
 from conftest import SHARED, script
 
-import build_dictionary
-import cli
-import forests
+from lexicon import build_dictionary, cli, dictionaries, english, forests
 
 
 @pytest.mark.parametrize(
@@ -39,7 +37,7 @@ def test_lemminflects_guesser_is_never_asked(monkeypatch):
 
     for name in "getLemma", "getAllLemmasOOV", "getInflection", "getAllInflectionsOOV":
         monkeypatch.delattr(lemminflect, name)
-    paradigms = build_dictionary.read_paradigms(["her", "another", "blorfed", "walked"])
+    paradigms = english.read_paradigms(["her", "another", "blorfed", "walked"])
     lemmas = {reading.lemma for paradigm in paradigms for reading in paradigm}
     assert "walk" in lemmas and not lemmas & {"h", "anoth", "blorf"}
 
@@ -91,7 +89,7 @@ def test_the_dictionary_agrees_with_a_treebank(forest):
 
 
 def derive(forest, rows, monkeypatch, tmp_path, min_edges=1):
-    monkeypatch.setattr(build_dictionary, "MIN_EDGES", min_edges)
+    monkeypatch.setattr(english, "MIN_EDGES", min_edges)
     (tmp_path / "edges.tsv").write_bytes(("\ufeff" + "\r\n\r\n".join(rows).replace(" ", "\t")).encode())
     build_dictionary.main(["--forest=v3", "--morphynet=edges.tsv", "--out=v3.json"])
     parent = forests.load("v3.json")["parent"]
@@ -125,10 +123,10 @@ def test_a_file_that_is_not_morphynets_derivations_is_refused(forest, monkeypatc
 
 def test_v3_is_downloaded_and_built_when_first_needed(monkeypatch, tmp_path):
     monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
-    monkeypatch.setattr(build_dictionary, "MORPHYNET", (tmp_path / "edges.tsv").as_uri())
-    monkeypatch.setattr(build_dictionary, "MIN_EDGES", 1)
+    monkeypatch.setattr(english, "MORPHYNET", (tmp_path / "edges.tsv").as_uri())
+    monkeypatch.setattr(english, "MIN_EDGES", 1)
     with pytest.raises(cli.InputError, match="--morphynet=PATH"):
-        build_dictionary.find("v3")
+        dictionaries.find("v3")
     (tmp_path / "edges.tsv").write_text("happy\tunhappy\tJ\tJ\tun\tprefix\n")
-    assert build_dictionary.find("v3")["parent"]["unhappy"] == ["pre.un", "happy"]
+    assert dictionaries.find("v3")["parent"]["unhappy"] == ["pre.un", "happy"]
     assert (tmp_path / "forest_v3.json").exists()

@@ -1,5 +1,7 @@
 """The wheel, the export, and the embedding in other people's models."""
 
+import ast
+import graphlib
 import json
 import os
 import random
@@ -17,17 +19,13 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from conftest import AWKWARD, ROOT, SMALL, write_lines
+from conftest import AWKWARD, ROOT, SMALL, script, write_lines
+from lexicon.model import AffineEmbedding
 from torch import nn
 from torch.testing import assert_close
 
-import checkpoint
-import cli
-import export
 import lexicon
-import tokenize_words
-import train
-from model import AffineEmbedding
+from lexicon import cli, export, hf, runs, sample, tokenize_words, train
 
 GUIDE = (ROOT / "docs" / "ELSEWHERE.md").read_text(encoding="utf-8")
 SNIPPETS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
@@ -58,7 +56,7 @@ def test_an_exported_run_has_our_ids_and_our_logits(arm, trunk, flags, prose, re
         request.getfixturevalue("gpt2")
     train.main([*flags, f"--arm={arm}", f"--trunk={trunk}", "--n_layer=2", "--lr=0.03", "--out=run"])
     export.main(["run", "--out=hf"])
-    model, tokenizer, _ = checkpoint.load_model("run")
+    model, tokenizer, _ = runs.load_model("run")
     theirs, raw = transformers.AutoTokenizer.from_pretrained("hf"), tokenizers.Tokenizer.from_file("hf/tokenizer.json")
     for text in awkward_texts(prose):
         ids = theirs(text).input_ids
@@ -85,14 +83,17 @@ def test_an_export_pads_with_a_token_of_its_own_and_no_other_class_misreads_it(r
 
 
 def test_all_of_gpt2s_ranks_export_exactly(gpt2, prose):
-    theirs = tokenizers.Tokenizer.from_str(json.dumps(export.tokenizer_json(gpt2)))
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(hf.tokenizer_json(gpt2)))
     assert all(theirs.encode(text).ids == ours(gpt2, text) for text in awkward_texts(prose))
 
 
-def test_a_pipeline_runs_to_the_end_of_the_context(run, capsys):
+def test_a_pipeline_writes_what_sample_py_does_and_runs_to_the_end_of_the_context(run, capsys):
     export.main([str(run), "--out=runs/demo-gpt2"])
     exec(GENERATE, scope := {})
-    assert capsys.readouterr().out.splitlines()[1].startswith("A class")
+    capsys.readouterr()
+    sample.main([str(run), "--prompt=A class", "--temperature=0", "--tokens=3"])
+    (greedy,) = scope["generate"]("\nA class", do_sample=False, max_new_tokens=3, eos_token_id=None)
+    assert greedy["generated_text"][1:] + "\n" == capsys.readouterr().out
     (long,) = scope["generate"](
         "A class", suppress_tokens=[scope["generate"].tokenizer.eos_token_id], return_tensors=True
     )
@@ -168,7 +169,7 @@ def test_the_nanogpt_snippet_trains_the_operators_and_saves_a_plain_model(table)
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_transformers_snippet_trains_the_operators_and_saves_a_stock_model(family, prose):
-    fitted = export.tokenizer_json(tokenize_words.fit("bpe-trained", prose, 1000))
+    fitted = hf.tokenizer_json(tokenize_words.fit("bpe-trained", prose, 1000))
     backend = tokenizers.Tokenizer.from_str(json.dumps(fitted))
     tokenizer, seen = transformers.PreTrainedTokenizerFast(tokenizer_object=backend), []
     sizes = dict(vocab_size=1024, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
@@ -185,8 +186,36 @@ def test_the_transformers_snippet_trains_the_operators_and_saves_a_stock_model(f
     assert_close(model(ids).logits, *seen)
 
 
-def test_in_a_clone_the_package_and_the_scripts_are_one():
-    assert lexicon.GPT is train.GPT and lexicon.AffineEmbedding is AffineEmbedding and lexicon.train is train
+def test_in_a_clone_an_arm_gets_the_model_py_beside_it_and_we_keep_ours(flags):
+    write_lines(Path("mine/model.py"), ["import torch", "def make(n, dim): return torch.nn.Embedding(n, dim)"])
+    write_lines(
+        Path("mine/arm.py"), ["import model", "def embedding(tokens, dim): return model.make(len(tokens), dim)"]
+    )
+    done = script("train.py", *flags, "--arm=mine/arm.py", "--steps=1")
+    assert done.returncode == 0, done.stderr
+
+
+def test_importing_the_package_or_the_tokenizers_does_not_import_torch():
+    check = (
+        "import sys, lexicon; lexicon.Morph, lexicon.tokenize_words, lexicon.corpus; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+
+
+def test_imports_have_one_form_and_no_cycle():
+    files = {path.stem: path for path in [*ROOT.glob("*.py"), *ROOT.glob("lexicon/[a-z]*.py")]}
+    needs = {name: set() for name in files}
+    for name, path in files.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                assert not {alias.name for alias in node.names} & files.keys(), path
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                assert node.module not in files, path
+                package, _, module = node.module.partition(".")
+                if package == "lexicon":
+                    needs[name] |= {module} if module else {alias.name for alias in node.names}
+    graphlib.TopologicalSorter(needs).prepare()
+    assert not needs["model"] and not needs["morph"]  # users copy these
 
 
 def test_the_wheel_is_one_package_that_runs_elsewhere_and_is_never_written_to(tmp_path, forest):

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from conftest import MODERN, build, interrupted
+from torch.testing import assert_close
 
-import evaluate
-import sample
-import train
+from lexicon import evaluate, sample, tokenize_words, train
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
+STUDYS = [(arm, []) for arm in ("free", "affine", "deriv-rot", "best")]
+STRONG = [(arm, MODERN) for arm in ("bpe-trained", "best-nodict", "morph-best")]  # the modern trunk and Muon
 
 
 @pytest.mark.parametrize(
@@ -21,8 +23,9 @@ mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MP
         pytest.param("--device=mps --dtype=auto", marks=mps),
     ],
 )
-@pytest.mark.parametrize("arm", ["free", "affine", "deriv-rot", "best"])
-def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, more, capsys):
+@pytest.mark.parametrize(("arm", "recipe"), [*STUDYS, *STRONG])
+def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, recipe, more, capsys):
+    flags = [*flags, *recipe]
     on_cpu = train.main([*flags, f"--arm={arm}"])["bits_per_char"]
     on_gpu = train.main([*flags, f"--arm={arm}", *more.split(), "--out=run"])["bits_per_char"]
     assert on_gpu == pytest.approx(on_cpu, abs=0.01)
@@ -30,3 +33,26 @@ def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, more, c
     assert float(capsys.readouterr().out.split()[-3]) == pytest.approx(on_gpu, abs=2e-4)
     sample.main(["run", "--prompt=The", "--tokens=5"])
     assert capsys.readouterr().out.startswith("The")
+
+
+DEVICES = [pytest.param("cuda", marks=cuda), pytest.param("mps", marks=mps)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_factored_table_and_its_gradients_are_the_cpus(device, prose, forest):
+    table = build("best", tokenize_words.fit("bpe-trained", prose, 800).tokens, forest).embedding
+    for parameter in table.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    found = []
+    for place in "cpu", device:
+        rows = table.to(place).table()
+        found.append([x.cpu() for x in (rows, *torch.autograd.grad(rows.square().sum(), list(table.parameters())))])
+    assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_run_with_muon_goes_on_from_a_cpu_to_a_gpu(device, flags, monkeypatch):
+    argv = [*flags, *MODERN, "--arm=best"]
+    interrupted(monkeypatch, 6, [*argv, "--out=run"])
+    resumed = train.main(["--resume", "--out=run", f"--device={device}"])
+    assert resumed["bits_per_char"] == pytest.approx(train.main(argv)["bits_per_char"], abs=0.01)

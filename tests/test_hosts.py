@@ -7,12 +7,12 @@ import pytest
 import tiktoken
 import torch
 import transformers
+from lexicon.model import FactoredEmbedding
 from test_elsewhere import SNIPPETS, Nano
 from torch.testing import assert_close
 
 import lexicon
 from lexicon import hosts
-from model import FactoredEmbedding
 
 TOKENS = [
     "<pad>",

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
+from lexicon.model import GPT, MODES, AffineEmbedding, GPTConfig, HeadLoss, find_links, free_embedding, shuffle_roots
 from torch.testing import assert_close
 
-import model as model_file
-from model import GPT, MODES, AffineEmbedding, GPTConfig, HeadLoss, find_links, free_embedding, shuffle_roots
+from lexicon import model as model_file
 
 PAST = {word + "ed": ["verb.past", word] for word in ("walk", "talk", "jump", "paint")}
 CHAIN = {"painting": ["verb.ger", "paint"], "paintings": ["noun.plural", "painting"]}

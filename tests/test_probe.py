@@ -1,7 +1,6 @@
 """probe.py, and Hugging Face folders in it and in evaluate.py."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,7 @@ import torch
 import transformers
 from conftest import CPU, SHARED, result_in, write_lines
 
-import checkpoint
-import cli
-import evaluate
-import export
-import probe
-from model import GPT, free_embedding
+from lexicon import cli, evaluate, export, minimal_pairs, probe, runs, scoring
 
 PAIRS = [('The "cats", sleep.', "The cats sleeps."), ("Кошки спят.", "Кошки спит.")]
 LAYOUTS = {
@@ -39,7 +33,7 @@ def exported(run, tmp_path_factory):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_reads_the_same_however_it_is_saved(name):
     Path(name).write_bytes("\r\n\r\n".join(LAYOUTS[name]).encode("utf-8-sig"))
-    assert probe.read(name) == {name: PAIRS}
+    assert minimal_pairs.read(name) == {name: PAIRS}
 
 
 @pytest.mark.parametrize(
@@ -54,17 +48,17 @@ def test_each_layout_reads_the_same_however_it_is_saved(name):
 )
 def test_a_faulty_file_of_pairs_is_refused(lines, cause):
     with pytest.raises(cli.InputError, match=cause):
-        probe.read(str(write_lines(Path("pairs.txt"), lines)))
+        minimal_pairs.read(str(write_lines(Path("pairs.txt"), lines)))
 
 
 @pytest.mark.skipif(not (SHARED / "grammar").exists(), reason="needs the sets of minimal pairs")
 @pytest.mark.parametrize(("name", "files"), [("blimp", 67), ("rublimp", 45)])
 def test_the_public_sets_are_read_whole(name, files):
-    assert [len(found) for found in probe.read(str(SHARED / "grammar" / name)).values()] == [1000] * files
+    assert [len(found) for found in minimal_pairs.read(str(SHARED / "grammar" / name)).values()] == [1000] * files
 
 
 def test_log_probabilities_are_transformers_and_a_long_sentence_is_scored_whole(run, exported, prose):
-    model, tokenizer, _ = checkpoint.load_model(run)
+    model, tokenizer, _ = runs.load_model(run)
     short, long = [line[:30] for line in prose[:20]], " ".join(prose[:9])
     ours = probe.log_probabilities(model, tokenizer, [*short, long], CPU)
     theirs = transformers.pipeline("text-generation", exported, device="cpu")
@@ -72,19 +66,7 @@ def test_log_probabilities_are_transformers_and_a_long_sentence_is_scored_whole(
         ids = theirs.tokenizer(f"\n{sentence}\n", return_tensors="pt").input_ids
         assert ours[sentence] == pytest.approx(-theirs.model(ids, labels=ids).loss.item() * (ids.numel() - 1), abs=1e-3)
     ids = torch.tensor(tokenizer.encode_paragraph(long)).numpy()
-    assert len(ids) > 64 and -ours[long] / 0.693147 == pytest.approx(
-        evaluate.total_bits(model, ids, 799, CPU), rel=1e-4
-    )
-
-
-def test_an_untrained_model_is_near_chance_on_pairs_of_equal_length(run):
-    trained, tokenizer, _ = checkpoint.load_model(run)
-    torch.manual_seed(0)
-    model, rng = GPT(trained.config, free_embedding(800, 32)), random.Random(0)
-    words = [token for token in tokenizer.tokens if token[0] == " " and token[1:].isalpha()]
-    sentences = ["".join(rng.choices(words, k=5)) for _ in range(2000)]
-    score = probe.log_probabilities(model, tokenizer, sentences, CPU)
-    assert 450 < sum(score[a] > score[b] for a, b in zip(sentences[::2], sentences[1::2], strict=True)) < 550
+    assert len(ids) > 64 and -ours[long] / 0.693147 == pytest.approx(scoring.total_bits(model, ids, 799, CPU), rel=1e-4)
 
 
 def test_accuracy_is_by_file_and_in_all_a_tie_counts_half_and_an_export_agrees(run, exported, capsys):

@@ -1,5 +1,7 @@
 """The modern trunk, Muon, passes, and the budget in FLOPs."""
 
+import copy
+import csv
 import json
 import random
 from collections import Counter
@@ -8,15 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, MODERN, SMALL, build
+from conftest import CPU, MODERN, ROOT, SMALL, build
+from lexicon.tokenize_words import fit
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-import arms
-import cli
-import step
-import train
-from tokenize_words import fit
+from lexicon import cli, optim, presets, train
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (32, 32)])
@@ -24,7 +23,7 @@ def test_muon_is_torchs_but_for_its_precision(shape):
     torch.manual_seed(0)
     start, gradients = torch.randn(shape), torch.randn(4, *shape)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
-    optimizers = step.Muon([ours], 0.02, 0.1, torch.float32), torch.optim.Muon([theirs], 0.02, 0.1, 0.85)
+    optimizers = optim.Muon([ours], 0.02, 0.1, torch.float32), torch.optim.Muon([theirs], 0.02, 0.1, 0.85)
     for gradient in gradients:
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
         for optimizer in optimizers:
@@ -34,12 +33,12 @@ def test_muon_is_torchs_but_for_its_precision(shape):
 
 def test_muon_does_not_amplify_rounding_noise():
     x = torch.randn(1, 64, 64, generator=torch.Generator().manual_seed(0))
-    assert_close(step.orthogonalise(x), step.orthogonalise(x * (1 + 1e-6 * torch.randn_like(x))), atol=1e-4, rtol=0)
+    assert_close(optim.orthogonalise(x), optim.orthogonalise(x * (1 + 1e-6 * torch.randn_like(x))), atol=1e-4, rtol=0)
 
 
 def test_muon_has_the_blocks_matrices_and_adamw_has_the_rest(forest):
     model = build("best", [" walk", " walked"], forest, *MODERN)
-    adamw, muon = step.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU)
+    adamw, muon = optim.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU)
     names = {id(p): name for name, p in model.named_parameters()}
     vectors, rest, matrices = ([names[id(p)] for p in g["params"]] for g in adamw.param_groups + muon.param_groups)
     assert vectors == ["embedding.E"] and sorted(vectors + rest + matrices) == sorted(names.values())
@@ -52,15 +51,15 @@ def test_a_pass_predicts_every_token_once(seed):
     size, n_windows = rng.randint(2, 9), rng.randint(2, 30)
     tokens = np.arange(size * n_windows - rng.randrange(size))
     cfg = cli.Config(windows="passes", block_size=size, batch_size=1, seed=seed)
-    batches = [step.get_batch(tokens, cfg, number, CPU)[0] for number in range(2 * n_windows)]
+    batches = [optim.get_batch(tokens, cfg, number, CPU)[0] for number in range(2 * n_windows)]
     for one_pass in batches[:n_windows], batches[n_windows:]:
         counts = Counter(token for window in one_pass for token in window[1:].tolist())
         assert len(counts) == len(tokens) and counts.total() < len(tokens) + size
-    assert torch.equal(step.get_batch(tokens, cfg, 1, CPU)[0], batches[1])
+    assert torch.equal(optim.get_batch(tokens, cfg, 1, CPU)[0], batches[1])
 
 
 def test_the_trapezoid_warms_up_holds_and_decays():
-    rates = [step.trapezoid(number, 1000, None)[0] for number in range(1000)]
+    rates = [optim.trapezoid(number, 1000, None)[0] for number in range(1000)]
     assert rates[:50] == pytest.approx([(i + 1) / 50 for i in range(50)]) and set(rates[50:100]) == {1}
     assert rates[100:] == sorted(rates[100:], reverse=True) and 0 < rates[-1] < 0.002
 
@@ -74,8 +73,15 @@ def test_a_steps_flops_are_torchs_count_with_attention_and_the_tables_sums(arm, 
     products = counter.get_flop_counts()["Global"]
     counted = sum(n for op, n in products.items() if "attention" not in str(op))
     attention = 3 * 2 * 2 * 32 * 32 * 32
-    sums = 4 * len(model.embedding.layout["bags.columns"]) * 32 if arm == "best" else 0
-    assert step.step_flops(model, cfg) == counted + attention + sums
+    sums = 0
+    if (
+        arm == "best"
+    ):  # with E = I the table is the sparse matrix, whose entries each multiply and add 32 numbers, twice
+        parts = copy.deepcopy(model.embedding)
+        parts.E.data, parts.V.data = torch.eye(len(parts.E)), torch.zeros(len(parts.V), len(parts.E))
+        parts.U.data = parts.V.data
+        sums = 2 * 2 * 32 * int(parts.table().count_nonzero())
+    assert optim.step_flops(model, cfg) == counted + attention + sums
 
 
 def test_a_budget_gives_a_dearer_table_fewer_steps_and_metrics_follow_it(flags):
@@ -88,10 +94,14 @@ def test_a_budget_gives_a_dearer_table_fewer_steps_and_metrics_follow_it(flags):
     assert (lines[-1]["flops"], lines[-1]["valid"]) == (best["flops"], best["valid"]["bits_per_char"])
 
 
-@pytest.mark.parametrize("preset", arms.PRESETS)
-def test_every_preset_is_a_valid_config_for_every_arm(preset):
-    for arm in arms.ARMS:
-        assert vars(train.configure([f"--preset={preset}", f"--arm={arm}"])).keys() >= arms.values(preset, arm).keys()
+def test_each_row_of_tuned_values_reaches_its_arm():
+    with open(ROOT / "lexicon" / "tuned.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == len(presets.TUNED)  # no row hides another
+    for row in rows:
+        preset, arm, language = row.pop("preset"), row.pop("arm"), row.pop("language") or "zu"
+        cfg = train.configure([f"--preset={preset}", f"--arm={arm}", f"--language={language}"])
+        assert all(vars(cfg)[flag] == float(cell) for flag, cell in row.items() if cell)
 
 
 def test_a_larger_budget_grows_small_unless_the_user_gives_a_shape():

@@ -15,16 +15,8 @@ import transformers
 from conftest import ROOT, result_in
 from torch.testing import assert_close
 
-import cli
-import compare
-import evaluate
-import export
-import forests
 import lexicon
-import sample
-import shards
-import tokenize_words
-import train
+from lexicon import cli, compare, dataset, evaluate, export, forests, sample, shards, tokenize_words, train
 
 RELEASES = ROOT / "tests" / "release"
 PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
@@ -127,7 +119,7 @@ def test_released_shards_decode_and_are_written_again_byte_for_byte():
     unpack("0.1.0")
     shards.verify(Path("shards"))
     ids = [i for split in ("train", "valid", "test") for i in shards.Stream(Path("shards"), split)[:].tolist()]
-    assert tokenize_words.read(Path("shards")).decode(ids) == Path("text.txt").read_text(encoding="utf-8")
+    assert dataset.read(Path("shards")).decode(ids) == Path("text.txt").read_text(encoding="utf-8")
     tokenize_words.main(["--data=text.txt", "--tokenizer=bpe-trained", "--vocab=400", "--out=again"])
     assert shards.checksums(Path("again")) == shards.checksums(Path("shards"))
 
@@ -135,11 +127,11 @@ def test_released_shards_decode_and_are_written_again_byte_for_byte():
 def test_released_uint32_shards_decode_and_are_written_again_byte_for_byte():
     texts, folder = unpack("0.2.0")["uint32"], Path("uint32")
     (folder / "vocab.json").write_bytes(lzma.decompress((folder / "vocab.json.xz").read_bytes()))
-    tokenizer = tokenize_words.read(folder)
+    tokenizer = dataset.read(folder)
     for split, (text,) in texts.items():
         ids = shards.Stream(folder, split)[:].tolist()
         assert max(ids) > 2**16 and tokenizer.decode(ids) == text + "\n"
-    tokenize_words.write(Path("again"), texts, tokenizer)
+    dataset.write(Path("again"), texts, tokenizer)
     assert shards.checksums(Path("again")) == shards.verify(folder)
 
 

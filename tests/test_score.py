@@ -8,13 +8,8 @@ import pytest
 import torch
 from conftest import AWKWARD, CPU, result_in, write_lines
 
-import checkpoint
-import cli
-import corpus
-import evaluate
-import sample
-import tokenize_words
-import train
+from lexicon import cli, corpus, evaluate, runs, sample, scoring, tokenize_words, train
+from lexicon.parts import Parts
 
 
 @torch.no_grad()
@@ -32,7 +27,7 @@ def coding_model(p):
 
 def test_a_range_coder_needs_the_reported_bits_and_gives_back_the_text(kind, flags, data):
     result = train.main([*flags, f"--arm={'affine' if kind == 'word' else kind}", "--steps=40", "--out=run"])
-    model, tokenizer, _ = checkpoint.load_model("run")
+    model, tokenizer, _ = runs.load_model("run")
     text = (data / "test.txt").read_bytes().decode()
     ids = [i for line in text.split("\n")[:-1] for i in tokenizer.encode_paragraph(line)]
     encoder, ideal = constriction.stream.queue.RangeEncoder(), 0
@@ -54,7 +49,7 @@ def test_a_range_coder_needs_the_reported_bits_and_gives_back_the_text(kind, fla
 @pytest.mark.parametrize("context", [1, 2, 7, 8])
 def test_every_token_is_scored_once_the_first_included(context):
     for n_tokens in range(1, 40):
-        windows = list(evaluate.windows(n_tokens, context))
+        windows = list(scoring.windows(n_tokens, context))
         assert [i for _, first, stop in windows for i in range(first, stop)] == list(range(n_tokens))
         assert all(stop - start <= context for start, _, stop in windows)
         assert all(first - start >= context // 2 for start, first, _ in windows[1:])
@@ -106,10 +101,10 @@ def test_evaluate_never_takes_training_text_or_changed_text_for_held_out_text(fl
 
 def test_adapting_scores_each_stretch_before_it_learns_from_it(run):
     def bits(tokens, lr):
-        return evaluate.adaptive_bits(checkpoint.load_model(run)[0], tokens, 799, lr, CPU)
+        return scoring.adaptive_bits(runs.load_model(run)[0], tokens, 799, lr, CPU)
 
     tokens = np.tile(np.random.default_rng(0).integers(799, size=64), 30)
-    fixed = [evaluate.total_bits(checkpoint.load_model(run)[0], own, 799, CPU) for own in (tokens, tokens[:250])]
+    fixed = [scoring.total_bits(runs.load_model(run)[0], own, 799, CPU) for own in (tokens, tokens[:250])]
     assert [bits(tokens, 0), bits(tokens[:250], 0.01)] == pytest.approx(fixed, rel=1e-5)  # the second is one stretch
     assert bits(tokens, 0.01) < 0.8 * fixed[0]
 
@@ -122,7 +117,7 @@ def test_each_tokens_bits_go_to_its_own_word(kind):
         tokenize_words.fit(kind, seen, 999),
     )
     ids = np.concatenate([tokenizer.encode_paragraph(paragraph) for paragraph in text])
-    parts = evaluate.Parts(text, ids, tokenizer, seen)
+    parts = Parts(text, ids, tokenizer, seen)
     assert [tokenizer.decode(ids[parts.seen == i].tolist()) for i in range(3)] == [
         " quokka",
         " walked,\ncat",
@@ -135,7 +130,7 @@ def test_the_space_after_a_capitals_operator_starts_no_word():
     seen, text = (corpus.measure(lambda own=own: iter(own)) for own in (["The cat"] * 100, ["The Quokka (Emu) cat"]))
     tokenizer = tokenize_words.fit("morph", seen, 999)
     ids = np.array(tokenizer.encode_paragraph("The Quokka (Emu) cat"))
-    parts = evaluate.Parts(text, ids, tokenizer, seen)
+    parts = Parts(text, ids, tokenizer, seen)
     assert [tokenizer.decode(ids[parts.seen == i].tolist()) for i in range(3)] == [" Quokka (Emu)", "", "The cat\n"]
 
 

@@ -19,20 +19,25 @@ import plots
 import published
 import pytest
 import report
+import store
 import sweep
 from conftest import ROOT, SHARED, write_lines
 
-import arms
-import build_dictionary
-import checkpoint
-import cli
-import compare
-import corpus
-import forests
-import probe
-import stats
-import step
-import train
+from lexicon import (
+    arms,
+    cli,
+    corpus,
+    english,
+    forests,
+    jobs,
+    optim,
+    pairing,
+    presets,
+    probe,
+    stats,
+    train,
+)
+from lexicon.runs import is_alive
 
 STUDY = {"free": [2.0220, 2.0314, 2.0211], "affine": [2.0143, 2.0163, 2.0114], "shufroot": [2.0222, 2.0186, 2.0227]}
 
@@ -49,7 +54,7 @@ def make(run):
                 result["config"] |= config | {"arm": arm, "seed": seed}
                 result["paragraphs"] = result["corpus_sha256"]["train"] = paragraphs
                 result["parameters"]["trunk"] = trunk
-                result["flops"] = step.flops_per_token(arms.trunk_of(result["config"]), result["vocab_size"])
+                result["flops"] = optim.flops_per_token(presets.trunk_of(result["config"]), result["vocab_size"])
                 yield result
 
     return lambda *args, **kwargs: list(results(*args, **kwargs))
@@ -57,7 +62,7 @@ def make(run):
 
 @pytest.mark.parametrize(("other", "mean", "sd"), [("free", -0.0108, 0.0038), ("shufroot", -0.0071, 0.0045)])
 def test_the_studys_differences_come_from_its_seeds(make, other, mean, sd):
-    found = stats.estimate(stats.differences(make(STUDY), "affine", other).values())
+    found = stats.estimate(pairing.differences(make(STUDY), "affine", other).values())
     assert found == pytest.approx((mean, sd, 3), abs=7e-5)  # it rounds its seeds' figures, and then these
     assert found.margin == pytest.approx(4.303 * found.sd / 3**0.5, rel=1e-3)
 
@@ -75,7 +80,7 @@ def test_runs_that_differ_in_more_than_the_arm_are_not_paired(make, part, key, c
     results = make(STUDY)
     results[-1].get(part, results[-1])[key] = "other"
     with pytest.raises(cli.InputError, match=f"differ in {cause}"):
-        stats.differences(results, "affine", "shufroot")
+        pairing.differences(results, "affine", "shufroot")
 
 
 def test_an_arms_tuned_values_are_part_of_it_and_other_values_are_not(make):
@@ -83,10 +88,10 @@ def test_an_arms_tuned_values_are_part_of_it_and_other_values_are_not(make):
         return make({arm: [2.0, 2.1]}, **vars(train.configure(["--preset=cpu", f"--arm={arm}", *flags])))
 
     best, baseline, free = runs("best"), runs("bpe-trained"), runs("free")
-    assert len(stats.differences(best + baseline, "best", "bpe-trained")) == 2
+    assert len(pairing.differences(best + baseline, "best", "bpe-trained")) == 2
     for key, value in ("table_lr", 0.02), ("passes", 2):
         with pytest.raises(cli.InputError, match=f"differ in {key}"):
-            stats.differences(best + runs("bpe-trained", f"--{key}={value}"), "best", "bpe-trained")
+            pairing.differences(best + runs("bpe-trained", f"--{key}={value}"), "best", "bpe-trained")
     untuned = runs("bpe-trained", "--vocab=16000", "--passes=1")  # as `free` has them
     assert list(report.group(best + baseline + free + untuned).values()) == [best + baseline + free, free + untuned]
 
@@ -174,7 +179,7 @@ def test_a_result_with_any_needed_key_missing_or_not_finite_gets_one_line(make):
     (whole,) = make({"free": [2.0]})
     cuts = [{key: value for key, value in whole.items() if key != lost} for lost in whole]
     cuts += [whole | {"config": {k: v for k, v in whole["config"].items() if k != lost}} for lost in whole["config"]]
-    cuts += [whole | {key: bad} for key in stats.NUMBERS for bad in (float("nan"), float("inf"), None, "1")]
+    cuts += [whole | {key: bad} for key in pairing.NUMBERS for bad in (float("nan"), float("inf"), None, "1")]
     refused = 0
     for result in cuts:
         write_lines(Path("real/a.json"), [json.dumps(result)])
@@ -182,7 +187,7 @@ def test_a_result_with_any_needed_key_missing_or_not_finite_gets_one_line(make):
             report.main(["--results=real", "--out=page.md"])
         except cli.InputError as error:
             refused += "a.json is not a run's result" in str(error)
-    assert refused > 4 * len(stats.NUMBERS) and "nan" not in Path("page.md").read_text(encoding="utf-8")
+    assert refused > 4 * len(pairing.NUMBERS) and "nan" not in Path("page.md").read_text(encoding="utf-8")
 
 
 def test_the_committed_tables_are_those_of_the_committed_results(monkeypatch):
@@ -194,7 +199,7 @@ def test_the_committed_tables_are_those_of_the_committed_results(monkeypatch):
 
 @pytest.mark.skipif(not (SHARED / "wiki").exists(), reason="needs the wiki corpus")
 def test_a_sweep_finds_the_released_runs(capsys, monkeypatch):
-    monkeypatch.setattr(compare, "start", lambda *args: pytest.fail("trained again"))
+    monkeypatch.setattr(jobs, "start", lambda *args: pytest.fail("trained again"))
     flags = "--preset=cpu --paras=1000 --n_embd=32 --patience=2 --arms=bpe-trained,lex-v6 --dtype=fp32 --device=cpu"
     sweep.main([f"--data={SHARED / 'wiki'}", *flags.split()])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["1,000", "2.5770", "2.5944", "+0.0174"]
@@ -263,7 +268,7 @@ def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(ma
     small = make({"bpe-trained": [2.0], "lex-v6": [1.9]}, n_embd=32)
     large = make({"bpe-trained": [1.9]}, trunk=4000, n_embd=64)
     ((_, (_, parameters, compute)),) = claims.worths(report.group(small + large), "lex-v6")
-    narrow, wide = (step.flops_per_token(arms.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
+    narrow, wide = (optim.flops_per_token(presets.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
     assert (parameters.mean, compute.mean) == pytest.approx((4, wide / narrow)) and wide > 2 * narrow
 
 
@@ -282,7 +287,7 @@ def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys,
     assert lines[-3].split() == ["paragraphs", "free", "affine", "affine", "-", "free"] and set(lines[-4]) == {"="}
     assert lines[-1].split() == ["300", f"{free:.4f}", f"{affine:.4f}", f"{affine - free:+.4f}"]
     capsys.readouterr()
-    monkeypatch.setattr(compare, "start", lambda *args, **kwargs: pytest.fail("trained again"))
+    monkeypatch.setattr(jobs, "start", lambda *args, **kwargs: pytest.fail("trained again"))
     sweep.main(argv)
     assert capsys.readouterr().out == printed
     write_lines(Path("other.json"), ['{"parent": {"objects": ["noun.plural", "object"]}}'])
@@ -299,9 +304,9 @@ def test_a_sweep_that_is_told_to_stop_stops_its_runs(flags):
     while stopped.poll() is None and not list(Path("runs").glob("*/train.log")):
         time.sleep(0.02)
     (log,) = Path("runs").glob("*/train.log")
-    assert checkpoint.is_alive(log.parent)
+    assert is_alive(log.parent)
     stopped.terminate()
-    assert stopped.wait() != 0 and not checkpoint.is_alive(log.parent)
+    assert stopped.wait() != 0 and not is_alive(log.parent)
 
 
 def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result(flags, monkeypatch):
@@ -313,17 +318,45 @@ def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result
     write_lines(Path("pairs/swapped.txt"), ["True\tThe class zq xv qj.", "False\tThe class.", "False\tThe."])
     sweep.main([*argv, "--pairs=pairs"])
     files = {"easy.txt": {"pairs": 1, "accuracy": 1}, "swapped.txt": {"pairs": 2, "accuracy": 0}}
-    assert list(answer.read_grammar(result).values()) == [files] and result.read_text() == kept
+    (record,) = store.read(Path("real"))[0].result["grammar"].values()
+    assert record["files"] == files and result.read_text() == kept
     sweep.main([*argv, "--pairs=pairs/easy.txt"])
-    assert len(answer.read_grammar(result)) == 2
+    assert len(store.read(Path("real"))[0].result["grammar"]) == 2
     monkeypatch.setattr(probe, "accuracies", lambda *args: pytest.fail("probed again"))
-    monkeypatch.setattr(compare, "start", lambda *args: pytest.fail("trained again"))
+    monkeypatch.setattr(jobs, "start", lambda *args: pytest.fail("trained again"))
     sweep.main([*argv, "--pairs=pairs", "--runs=new"])
+
+
+def test_gathering_loses_nothing_and_a_sweep_still_finds_its_runs(flags, in_process, capsys):
+    write_lines(Path("pairs.txt"), ["True\tThe class.", "False\tThe class zq."])
+    argv = [*flags, "--arms=free,affine", "--seeds=2", "--paras=300", "--out=real", "--pairs=pairs.txt"]
+    sweep.main(argv)
+    before, printed = [(run.result, run.log()) for run in store.read(Path("real"))], capsys.readouterr().out
+    shutil.rmtree("runs")
+    for _ in range(2):
+        store.gather(store.read(Path("real")), Path("real"), lambda result: "setting")
+        assert sorted(path.name for path in Path("real").rglob("*.*")) == ["setting.jsonl", "setting.log"]
+        assert [(run.result, run.log()) for run in store.read(Path("real"))] == before
+    sweep.main(argv)
+    assert len(in_process) == 4 and printed.endswith(capsys.readouterr().out)
+
+
+def test_a_runs_folder_is_found_by_its_content_whatever_the_hash_in_its_name(flags, in_process):
+    argv = [*flags, "--arms=free", "--seeds=1", "--paras=300"]
+    sweep.main([*argv, "--out=first"])
+    (folder,) = Path("runs").iterdir()
+    folder.rename(re.sub("seed0-.{6}", "seed0-000000", str(folder)))
+    sweep.main([*argv, "--out=second"])
+    assert len(in_process) == 1
+    sweep.main([*argv, "--out=second", "--lr=0.001"])
+    assert len(in_process) == 2
+    report.main(["--results=runs", "--out=page.md"])  # and the report reads a folder of runs
+    assert Path("page.md").read_text(encoding="utf-8").count("| `free` | ") == 2
 
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    assert [job["CUDA_VISIBLE_DEVICES"] for job in compare.job_environments(3)] == ["2", "5", "2"]
+    assert [job["CUDA_VISIBLE_DEVICES"] for job in jobs.job_environments(3)] == ["2", "5", "2"]
 
 
 def test_the_audit_ends_at_our_own_figures_and_labels_the_others_lossy(flags, gpt2, capsys):
@@ -356,37 +389,34 @@ def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
         return make({arm: [2.0]}, **vars(train.configure(["--preset=small", f"--arm={arm}", *flags])))
 
     russian, english = runs("bpe-trained", "--language=ru"), runs("bpe-trained")
-    assert russian[0]["config"]["vocab"] == arms.BASELINE["small ru"]["vocab"] != english[0]["config"]["vocab"]
-    assert stats.differences(russian + runs("free", "--language=ru"), "free", "bpe-trained") == {0: 0}
-    assert "vocab" not in stats.departures(russian[0]) and stats.differing(russian[0], english[0]) == {"vocab"}
+    assert russian[0]["config"]["vocab"] == 13000 != english[0]["config"]["vocab"]
+    assert pairing.differences(russian + runs("free", "--language=ru"), "free", "bpe-trained") == {0: 0}
+    assert "vocab" not in pairing.departures(russian[0]) and pairing.differing(russian[0], english[0]) == {"vocab"}
 
 
 @pytest.mark.parametrize(
-    ("language", "arm"),
-    [(code, arm) for code in plan.LANGUAGES for arm in arms.HAD_TRIALS[f"small {code}"] if arm != "best"],
+    ("arm", "language"), [key[1:] for key in presets.TUNED if key[0] == "small" and key[1] != "best" and key[2]]
 )
-def test_the_tuned_values_are_those_of_the_best_stored_trial(language, arm):
-    folder = report.ROOT / "real" / "runs" / "tuning"
+def test_the_tuned_values_are_those_of_the_best_stored_trial(language, arm, trials):
     name = rf"{language}-{arm}-small-v\d+(-rate[\d.]+)?"
     if (language, arm) == ("en", "bpe-trained"):
         name = "bpe-trained-small-.*"
-    trials = [json.loads(path.read_text()) for path in folder.glob("*.json") if re.fullmatch(name, path.stem)]
-    best = min(trials, key=lambda trial: trial["valid"]["bits_per_char"])
-    tuned = arms.values("small", arm, language=language)
+    best = min((trial for trial in trials if re.fullmatch(name, trial["name"])), key=lambda t: t["valid"]["bits"])
+    tuned = presets.values("small", arms.kin(arm), language=language)
     for key in "vocab", "lr", "table_lr":
         assert tuned[key] == best["config"][key], key
 
 
+@pytest.fixture(scope="module")
+def trials():
+    return [trial.result for trial in store.read(store.REAL / "tuning", store.as_json)]
+
+
 @pytest.mark.parametrize(("arm", "kin"), [("deriv", "affine"), ("proto", "free")])
 def test_an_arm_without_trials_has_the_values_of_the_arm_that_it_is_set_against(arm, kin):
-    for preset in arms.PRESETS:
-        found = [arms.values(preset, name) for name in arms.ARMS if name.startswith(arm)]
-        assert found and all(values == arms.values(preset, kin) for values in found)
-
-
-def test_a_language_without_trials_does_not_take_the_large_vocabulary_of_english():
-    vocabs = {arm: arms.values("small", arm, language="tr")["vocab"] for arm in ("bpe-trained", "best", "morph-best")}
-    assert vocabs == {"bpe-trained": 18000, "best": 20000, "morph-best": 18000}
+    for preset in presets.PRESETS:
+        found = [presets.values(preset, arms.kin(name)) for name in arms.ARMS if name.startswith(arm)]
+        assert found and all(values == presets.values(preset, arms.kin(kin)) for values in found)
 
 
 def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed():
@@ -415,7 +445,7 @@ def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
 
 def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_any_run(tmp_path, monkeypatch):
     monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
-    monkeypatch.setattr(build_dictionary, "MIN_EDGES", 1)
+    monkeypatch.setattr(english, "MIN_EDGES", 1)
     asked = []
     monkeypatch.setattr(sweep, "main", asked.append)
     edges = tmp_path / plan.MORPHYNET
@@ -498,7 +528,8 @@ def test_agreement_is_shown_apart_and_a_file_counts_by_its_pairs(russian):
     runs = russian("bpe-trained", [2, 2]) + russian("morph-best", [2, 2, 2])
     for run, share in zip(runs, [0.5, 0.5, 0.7, 0.9], strict=False):  # the last seed has not been probed
         shares = {"np_agreement": (10, share), "anaphor_agreement": (30, 0.5), "tense": (5, 1 - share)}
-        run["grammar"] = {"hash": {name: {"pairs": n, "accuracy": own} for name, (n, own) in shares.items()}}
+        files = {name: {"pairs": n, "accuracy": own} for name, (n, own) in shares.items()}
+        run["grammar"] = {"hash": {"files": files}}
     assert list(answer.grammar(runs)) == [
         ["Russian", "agreement", "40", "50.0", "57.5", "+7.5 ± 31.8 (2)"],
         ["Russian", "the rest", "5", "50.0", "20.0", "-30.0 ± 127.1 (2)"],

@@ -4,13 +4,10 @@ import random
 import numpy as np
 import pytest
 from conftest import AWKWARD, write_lines
+from lexicon.tokenize_words import fit
 
-import cli
-import corpus
-import shards
-import tokenize_words
-import train
-from tokenize_words import Tokenizer, fit
+from lexicon import bpe, cli, fitting, forests, readers, shards, tokenize_words, train
+from lexicon.tokens import Tokenizer
 
 
 def arbitrary_text(rng, prose):
@@ -36,7 +33,7 @@ def test_arbitrary_unicode_round_trips(kind, prose):
 
 @pytest.mark.parametrize("character", "a 7.")
 def test_a_paragraph_at_the_length_limit_round_trips(kind, character):
-    text = character * (corpus.MAX_PARAGRAPH - 1) + "x"
+    text = character * (readers.MAX_PARAGRAPH - 1) + "x"
     tokenizer = fit(kind, [text], 300)
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
@@ -66,7 +63,7 @@ def test_a_word_needs_two_occurrences_and_may_be_of_any_script():
 def test_bpe_at_full_size_gives_gpt2s_own_ids_so_it_has_no_handicap(gpt2, prose):
     from transformers import AutoTokenizer
 
-    reference = AutoTokenizer.from_pretrained(tokenize_words.GPT2_REPO)
+    reference = AutoTokenizer.from_pretrained(bpe.GPT2_REPO)
     assert gpt2.separator == reference.eos_token_id
     for text in prose + AWKWARD:
         assert gpt2.encode(text) == reference.encode(text, split_special_tokens=True)
@@ -107,7 +104,7 @@ def test_a_file_that_is_edited_while_it_is_tokenized_leaves_nothing_in_the_cache
         write_lines(tmp_path / "a.txt", ["red hen"] * 40)
         return fitted
 
-    monkeypatch.setattr(tokenize_words, "fit", fit_and_edit)
+    monkeypatch.setattr(fitting, "fit", fit_and_edit)
     with pytest.raises(cli.InputError, match="changed while"):
         cached(tmp_path, ["red fox"] * 40)
     assert not list(tmp_path.glob("cache/*/vocab.json"))
@@ -136,7 +133,7 @@ def test_the_unigram_control_keeps_common_words_whole_and_cuts_no_letter_in_two(
     cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопщрстувшжыз")
     text = [paragraph.translate(cyrillic) for paragraph in prose]
     tokenizer = fit("unigram", text, 1500)
-    common = tokenize_words.count_words(text, r" \p{Ll}+").most_common(100)
+    common = forests.count_words(text, r" \p{Ll}+").most_common(100)
     assert sum(len(tokenizer.encode(word)) == 1 for word, _ in common) >= 85
     assert all("\ufffd" not in tokenizer.decode([i]) for i in range(256, tokenizer.separator))
     assert fit("unigram", text, 1500).to_json() == tokenizer.to_json()

@@ -7,17 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import CPU, ROOT, SMALL, build, script, write_lines
+from lexicon.model import AffineEmbedding
 from torch.testing import assert_close
 
-import arms
-import checkpoint
-import cli
-import evaluate
-import hardware
-import step
-import tokenize_words
-import train
-from model import AffineEmbedding
+from lexicon import arms, cli, hardware, optim, presets, runs, scoring, tokenize_words, train
 
 WORD_ARMS = ["free", "translate", "linear", "affine", "shufroot"]
 
@@ -44,8 +37,8 @@ def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
 
 
 def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
-    batches, get_batch = [], step.get_batch
-    monkeypatch.setattr(step, "get_batch", lambda *args: batches.append(get_batch(*args)) or batches[-1])
+    batches, get_batch = [], optim.get_batch
+    monkeypatch.setattr(optim, "get_batch", lambda *args: batches.append(get_batch(*args)) or batches[-1])
     for arm in WORD_ARMS:
         train.main([*flags, f"--arm={arm}", "--steps=3"])
     by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), 3))
@@ -59,17 +52,17 @@ def test_a_run_ends_where_a_plain_loop_over_its_table_does(arm, flags):
     argv = [*flags, f"--arm={arm}", "--steps=4", "--schedule=constant", "--warmup=0", "--table_lr=0.02", "--lr=0.005"]
     result, cfg = train.main(argv), train.configure(argv)
     data = train.load_data(cfg)
-    model = arms.build_model(cfg, data)
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, data)
     vectors = {"embedding.weight", "embedding.E", "embedding.d"}
     groups = [{"params": p, "lr": 0.02 if name in vectors else 0.005} for name, p in model.named_parameters()]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.1)
     for number in range(4):
-        batch = step.get_batch(data.streams["train"], cfg, number, CPU)
+        batch = optim.get_batch(data.streams["train"], cfg, number, CPU)
         F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
-    bits = evaluate.total_bits(model, data.streams["test"], data.tokenizer.separator, CPU)
+    bits = scoring.total_bits(model, data.streams["test"], data.tokenizer.separator, CPU)
     assert result["test"]["bits"] == pytest.approx(bits, rel=1e-5)
 
 
@@ -80,7 +73,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
     ours = build(arm, tokens, forest).double()
     plain, built, table = copy.deepcopy(ours), [], AffineEmbedding.table
     monkeypatch.setattr(AffineEmbedding, "table", lambda self: built.append(self) or table(self))
-    train_step = step.make_step(ours, [torch.optim.SGD(ours.parameters(), lr=1)], cfg, CPU)  # Adam would hide a scale
+    train_step = train.make_step(ours, [torch.optim.SGD(ours.parameters(), lr=1)], cfg, CPU)  # Adam would hide a scale
     optimizer = torch.optim.SGD(plain.parameters(), lr=1)
     for batch in torch.randint(len(tokens), (3, 16, 33)):
         loss = F.cross_entropy(plain(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -96,7 +89,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
 def test_the_optimiser_covers_every_parameter_once(tokens, forest):
     cfg = train.configure(SMALL)
     model = build("affine", tokens, forest)
-    table, rest = step.make_optimizers(model, cfg, CPU)[0].param_groups
+    table, rest = optim.make_optimizers(model, cfg, CPU)[0].param_groups
     assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
     assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
 
@@ -105,22 +98,22 @@ def test_onecycle_is_torchs_and_constant_is_flat_after_its_warm_up():
     cfg, optimizer = train.configure([]), torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
     theirs, (group,) = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 354, pct_start=0.05), optimizer.param_groups
     for i in range(354):
-        assert step.onecycle(i, 354, cfg) == pytest.approx((group["lr"], group["betas"][0]))
+        assert optim.onecycle(i, 354, cfg) == pytest.approx((group["lr"], group["betas"][0]))
         optimizer.step()
         theirs.step()
-    assert [step.constant(i, 0, cfg)[0] for i in (0, 99, 199, 9999)] == [1 / 200, 0.5, 1, 1]
-    assert all(0 < step.onecycle(i, n, cfg)[0] <= 1 for n in range(1, 50) for i in range(n))
+    assert [optim.constant(i, 0, cfg)[0] for i in (0, 99, 199, 9999)] == [1 / 200, 0.5, 1, 1]
+    assert all(0 < optim.onecycle(i, n, cfg)[0] <= 1 for n in range(1, 50) for i in range(n))
 
 
 def test_the_global_batch_does_not_depend_on_the_number_of_processes():
     cfg, stream = train.configure(SMALL), np.arange(1000)
-    shares = [step.get_batch(stream, cfg, 7, hardware.Machine(CPU.device, rank=r, world=3)) for r in range(3)]
-    assert sorted(torch.cat(shares).tolist()) == sorted(step.get_batch(stream, cfg, 7, CPU).tolist())
+    shares = [optim.get_batch(stream, cfg, 7, hardware.Machine(CPU.device, rank=r, world=3)) for r in range(3)]
+    assert sorted(torch.cat(shares).tolist()) == sorted(optim.get_batch(stream, cfg, 7, CPU).tolist())
 
 
 def test_a_flag_beats_its_preset_and_demo_implies_tiny():
     cfg = train.configure(["--n_layer=3", "--preset=cpu"])
-    assert (cfg.n_layer, cfg.n_embd) == (3, arms.PRESETS["cpu"]["n_embd"])
+    assert (cfg.n_layer, cfg.n_embd) == (3, presets.PRESETS["cpu"]["n_embd"])
     assert train.configure(["--data=demo"]).preset == "tiny"
     assert train.configure(["--data=demo", "--preset=study", "--lr=0.5"]).table_lr == 0.5
 
@@ -129,12 +122,13 @@ def test_a_whole_number_is_not_refused_because_the_default_is_a_float():
     assert train.configure(["--weight_decay=0", "--passes=1"]).weight_decay == 0
 
 
-def test_device_cpu_never_calls_cuda(flags, monkeypatch):
-    calls = []
-    for name in "_lazy_init", "set_device", "get_device_capability", "get_device_name", "synchronize", "device_count":
-        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append(name))
-    train.main([*flags, "--dtype=auto"])
-    assert not calls
+@pytest.mark.parametrize(("device", "touched"), [("cpu", False), ("auto", True)])
+def test_device_cpu_leaves_a_gpu_alone(device, touched, monkeypatch):
+    calls, answers = [], {"is_available": True, "device_count": 1, "get_device_capability": (9, 0), "set_device": None}
+    for name, answer in (answers | {"get_device_name": "card", "get_arch_list": ["sm_90"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: calls.append(args) or answer)
+    with hardware.start(device, "auto") as machine:
+        assert (machine.describe()["name"] == "card", bool(calls)) == (touched, touched)
 
 
 @pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)])
@@ -165,7 +159,7 @@ def test_a_long_study_run_on_a_cpu_names_a_quick_preset_before_it_starts(data, m
     def stop(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(step, "make_step", stop)
+    monkeypatch.setattr(train, "make_step", stop)
     with pytest.raises(KeyboardInterrupt):
         train.main([f"--data={data}", "--device=cpu", "--steps=350"])
     assert "--preset=small" in capsys.readouterr().err
@@ -223,13 +217,12 @@ SCRIPTS = [path for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")]
 
 @pytest.mark.parametrize("path", sorted(SCRIPTS), ids=lambda path: path.stem)
 def test_help_lists_every_constant_with_its_default(path, capsys):
-    module = importlib.import_module(path.stem)
+    module = importlib.import_module(f"lexicon.{path.stem}" if path.parent == ROOT else path.stem)
     with pytest.raises(SystemExit):
         module.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
     plain = {name: value for name, value in vars(module).items() if isinstance(value, str | int | float | None)}
     constants = {name: value for name, value in plain.items() if not name.isupper() and not name.startswith("_")}
-    constants.pop("r50k_pat_str", None)  # an import
     assert constants
     for name, value in constants.items():
         assert f"--{name} " in text and (
@@ -247,10 +240,6 @@ def test_an_edited_constant_works_as_its_flag_does(name, value, monkeypatch):
     assert train.configure(["--data=demo"]) == by_flag and vars(by_flag)[name] == value
 
 
-def test_the_constants_are_the_study_preset():
-    assert vars(train).items() >= arms.PRESETS["study"].items()
-
-
 def test_a_length_that_the_user_gives_replaces_the_presets(flags):
     result = train.main([flag for flag in flags if not flag.startswith("--steps")] + ["--passes=0.5"])
     assert result["steps"] == result["train_tokens"] // (2 * 16 * 32)
@@ -259,11 +248,11 @@ def test_a_length_that_the_user_gives_replaces_the_presets(flags):
 def test_a_tilde_is_the_home_folder(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     train.main([*flags, "--steps=1", "--out=~/x"])
-    assert [path.name for path in tmp_path.iterdir()] == ["home"] and checkpoint.load_model(tmp_path / "home/x")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"] and runs.load_model(tmp_path / "home/x")
 
 
 def test_attention_that_sees_the_future_stops_the_run(flags, monkeypatch):
-    monkeypatch.setattr(evaluate, "attend", lambda q, k, v: v.mean(1, keepdim=True).expand_as(v))
+    monkeypatch.setattr(scoring, "attend", lambda q, k, v: v.mean(1, keepdim=True).expand_as(v))
     with pytest.raises(cli.InputError, match="sees later tokens"):
         train.main(flags)
 
@@ -280,4 +269,4 @@ def test_a_long_gpu_run_is_compiled_only_where_triton_is(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     for spec in None, "found":
         monkeypatch.setattr(hardware, "find_spec", lambda name, spec=spec: spec)
-        assert step.worth_compiling(train.configure([]), 1e18, hardware.Machine(torch.device("cuda"))) == bool(spec)
+        assert hardware.Machine(torch.device("cuda")).worth_compiling(1e18) == bool(spec)

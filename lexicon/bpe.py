@@ -1,0 +1,30 @@
+"""Byte-level BPEs: one that is trained on a text, and GPT-2's."""
+
+from collections.abc import Iterable
+
+import tiktoken
+import tiktoken.load
+
+from lexicon import cli
+from lexicon.downloads import download
+from lexicon.tokens import SURROGATES
+
+GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
+
+
+def fit_bpe(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
+    import rustbpe
+
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator((SURROGATES.sub("", p) for p in paragraphs), size, pattern=pattern)
+    ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
+    return list(dict.fromkeys(bytes(piece) for piece, _ in ranked))  # two merges can spell the same bytes
+
+
+def fit_gpt2(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
+    """GPT-2's first ranks. A merge comes after its parts, so any prefix of them is a BPE too."""
+    cli.require(size < GPT2_VOCAB, f"GPT-2 has {GPT2_VOCAB:,} tokens; lower --vocab")
+    advice = "use bpe-trained, which needs no download"
+    merges, encoder = (str(download(name, advice, GPT2_REPO)) for name in ("merges.txt", "vocab.json"))
+    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, encoder)
+    return sorted(ranks, key=ranks.__getitem__)[:size]

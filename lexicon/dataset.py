@@ -1,0 +1,58 @@
+"""What a run trains on: a corpus as shards of token ids, which are made once and kept in a cache."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import filelock
+
+from lexicon import cli, corpus, fitting, forests, shards
+from lexicon.tokens import Tokenizer
+
+CODE = "tokens", "fitting", "bpe", "controls", "forests", "morph"  # the modules that decide the tokens
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: corpus.Splits
+    forest: forests.Forest  # empty if the arm needs none
+    tokenizer: Tokenizer
+    streams: dict[str, shards.Stream]
+    tokens_sha256: str
+
+
+def tokenize(kind: str, splits: corpus.Splits, vocab_size: int, forest: forests.Forest, seed: int, cache: Path) -> Data:
+    """With one of our kinds of tokenizer, fitted on the training split."""
+    seed = seed if kind == "morph-shuf" else 0  # the other kinds serve every seed
+    key = [vocab_size, forests.digest(forest) if kind in fitting.FOREST_OF else None, seed]
+    make = partial(fitting.fit, kind, splits["train"], vocab_size, forest, seed)
+    return cached(kind, key, make, splits, forest, cache)
+
+
+def cached(
+    kind: str, key: object, make: Callable[[], Tokenizer], splits: corpus.Splits, forest: forests.Forest, cache: Path
+) -> Data:
+    """With the tokenizer that `make` gives. The shards are named by the text, our code, and `key` for the rest."""
+    folder = cache / f"{kind}-{cli.digest([key, cli.source_code(*CODE), corpus.hashes(splits)])[:16]}"
+    if not folder.exists():
+        with filelock.FileLock(cache / f".{folder.name}.lock"):  # of two runs that start together, one waits
+            if not folder.exists():
+                write(folder, splits, make())
+    checksums = shards.verify(folder)
+    del checksums["vocab.json"]
+    streams = {split: shards.Stream(folder, split) for split in splits}
+    return Data(splits, forest, read(folder), streams, cli.digest(checksums))
+
+
+def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer) -> None:
+    with cli.new_folder(folder) as partial:
+        (partial / "vocab.json").write_text(json.dumps(fitted.to_json()), encoding="utf-8")
+        for split in "valid", "test", "train":  # the held-out text first, so that a lossy tokenizer is refused soon
+            shards.write(partial, split, map(fitted.encode_paragraph, splits[split]), fitted.vocab_size)
+        shards.seal(partial)
+
+
+def read(folder: Path) -> Tokenizer:
+    return Tokenizer.from_json(json.loads((folder / "vocab.json").read_text(encoding="utf-8")))

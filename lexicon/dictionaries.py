@@ -1,0 +1,103 @@
+"""The dictionary that a run gets: ours for English, a file, or one that is built from a source's readings."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import filelock
+import regex
+
+from lexicon import cli, corpus, english, forests
+from lexicon.analysers import ANALYSERS, BETTER, analyse_words
+from lexicon.forests import MAX_DEPTH, Forest, ancestors, entry
+from lexicon.slots import slots_from_spelling
+from lexicon.wordlists import Reading, Readings, read_source
+
+
+def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, Reading]:
+    """One for each form: the one that its source weighs most, or of equals, the one whose lemma is used most."""
+    use: dict[str, float] = defaultdict(float)
+    for form, rivals in readings.items():
+        lemmas = {reading.lemma for reading in rivals}
+        for lemma in lemmas:
+            use[lemma] += (counts[form] + 0.01) / len(lemmas)
+    chosen = {}
+    for form, rivals in readings.items():
+        if len(rivals) == 1:
+            chosen[form] = rivals[0]
+            continue
+        by_lemma: dict[str, float] = defaultdict(float)
+        by_reading: dict[Reading, float] = defaultdict(float)
+        for reading in rivals:
+            by_lemma[reading.lemma] += reading.weight
+            by_reading[reading] += reading.weight
+        by_rows = all(reading.weight == 1 for reading in rivals)
+        weights = {lemma: by_lemma[lemma] * (use[lemma] if by_rows else 1) for lemma in by_lemma}
+        best = max(weights, key=weights.__getitem__)
+        chosen[form] = max((reading for reading in by_reading if reading.lemma == best), key=by_reading.__getitem__)
+    return chosen
+
+
+def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
+    text = list(text) if isinstance(text, Iterator) else text  # it is read twice
+    words, counts = forests.count_words(text), Counter[str]()
+    for word, count in words.items():
+        counts[entry(word)] += count
+    readings = analyse_words(language, source, words) if source in ANALYSERS else read_source(Path(source))
+    chosen = choose_readings(readings, counts)
+    readings.clear()
+    without_slot = {form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form}
+    bare = slots_from_spelling(without_slot, text, counts)
+    parent: forests.Parents = {}
+    height: Counter[str] = Counter()  # the longest chain that ends at a word
+    for form in sorted(chosen, key=lambda form: (counts[form], form)):  # in a cycle, the commonest word stays a root
+        lemma, slot = chosen[form].lemma, bare.get(form, chosen[form].slot)
+        line = [lemma, *ancestors(lemma, parent)]
+        if slot and form not in line and len(line) + height[form] <= MAX_DEPTH:
+            parent[form] = [slot, lemma]
+            for steps, ancestor in enumerate(line, 1):
+                height[ancestor] = max(height[ancestor], height[form] + steps)
+    roots = sorted({*chosen, *(lemma for _, lemma in parent.values())} - parent.keys())
+    about = {"format": forests.FORMAT, "language": language, "source": Path(source).name}
+    return about | {"roots": roots, "parent": dict(sorted(parent.items()))}
+
+
+def check_source(language: str, source: str) -> str:
+    """The source that a language gets. It never depends on what is installed."""
+    cli.require(regex.fullmatch("[a-z]{2,3}", language), f"--language={language} must be an ISO 639-1 code, such as fi")
+    if not source and language in BETTER:
+        cli.hint(f"the dictionary is from simplemma; --source={BETTER[language]} also gives case, number and the like")
+    known = not source or source in ANALYSERS or Path(source).is_file()
+    cli.require(known, f"--source={source} is no file, and none of {', '.join(ANALYSERS)}")
+    return source or "simplemma"
+
+
+def find(name: str, path: str = "") -> forests.Forest:
+    """The forest at `path`, or else ours of that name. v3 is built when it is first needed."""
+    own = forests.BUNDLED if name == "v6" else forests.destination(name)
+    if not path and name == "v3" and not own.exists():
+        cli.hint(f"building {own}")
+        forests.save(english.add_derivation(forests.load(), english.download_morphynet()), own)
+    return forests.load(path or own)
+
+
+def choose(name: str, text: corpus.Text, path: str, language: str, source: str, cache: Path) -> Forest:
+    """The forest for an arm that needs `name`: the file at `path`, ours for English, or one that is built and kept."""
+    cli.require(not (path and source), "give --dictionary or --source, not both")
+    if path or (language == "en" and not source):
+        return find(name, path)
+    source = check_source(language, source)
+    derivation = "this arm needs derivations, which no analyser gives; give a MorphyNet file as --source"
+    cli.require(name != "v3" or source not in ANALYSERS, derivation)
+    code = cli.source_code("dictionaries", "analysers", "wordlists", "slots", "forests", "morph")
+    content = version(source) if source == "simplemma" else source
+    if source not in ANALYSERS:
+        content = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    kept = cache / f"forest-{language}-{cli.digest([content, code, text.sha256])[:16]}.json"
+    with filelock.FileLock(kept.with_name(f".{kept.name}.lock")):
+        if not kept.exists():
+            cli.hint(f"building a dictionary from {source}")
+            forests.save(build_for(language, source, text), kept)
+    return forests.load(kept)

@@ -1,0 +1,102 @@
+"""Our tokenizers as the files that Hugging Face's libraries load."""
+
+import json
+import sys
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import regex
+import tiktoken
+
+from lexicon import cli
+from lexicon.model import BYTE_OF
+from lexicon.tokens import BYTES, LEX, MorphTokenizer, Outside, Segmenting, Tokenizer
+
+Json = dict[str, Any]
+
+
+CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor does any text have U+FFFF
+# GPT2Tokenizer and its kin keep a file's vocabulary but put their own pattern in place of ours, and so give other ids.
+# The tokenizers library skips this line among the merges, and those classes stop at it.
+USE_AUTO_TOKENIZER = "#version:load-this-folder-with-AutoTokenizer instead"
+
+
+def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
+    """The parts that tiktoken has when one merge is left. No merge crossed the piece's ends, so its context is moot."""
+    parts = [BYTES[byte] for byte in piece]
+    while len(parts) > 2:
+        known = [(ranks[pair], i) for i in range(len(parts) - 1) if (pair := parts[i] + parts[i + 1]) in ranks]
+        if not known:
+            break
+        _, i = min(known)
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return parts
+
+
+def spell_out(category: str, kind: str) -> str:
+    """A class such as \\p{L} as the ranges that our tokenizer takes it for: engines differ in their Unicode version."""
+    everything = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
+    if kind == "word":
+        members = "".join(regex.findall(category, everything))
+    else:  # tiktoken drops the text that its pattern does not match
+        ranks = {byte: i for i, byte in enumerate(BYTES)}
+        probe = tiktoken.Encoding("probe", pat_str=category + "+", mergeable_ranks=ranks, special_tokens={})
+        members = probe.decode(probe.encode_ordinary(everything))
+    runs = ([char for _, char in run] for _, run in groupby(enumerate(members), lambda pair: ord(pair[1]) - pair[0]))
+    return f"[{''.join(f'{run[0]}-{run[-1]}' for run in runs)}]"
+
+
+def tokenizer_json(tokenizer: Tokenizer) -> Json:
+    """A byte-level BPE that takes a piece whole if it can. With no merges, that is whole words over a byte fallback."""
+
+    def written(piece: bytes) -> str:
+        return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTER_OF)
+
+    ranks, pattern = {piece: i for i, piece in enumerate(tokenizer.pieces)}, tokenizer.pattern
+    splits = [] if tokenizer.kind == "word" else [last_merge(piece, ranks) for piece in ranks]
+    merges = [" ".join(map(written, parts)) for parts in splits if len(parts) == 2 and BYTES[255] not in parts]
+    for category in set(regex.findall(r"\\p\{\w+\}", pattern)):
+        pattern = pattern.replace(category, spell_out(category, tokenizer.kind))
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [added(ranks[BYTES[255]], PAD, special=True), added(tokenizer.separator, "\n")],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": True,
+            "vocab": {written(piece): i for piece, i in ranks.items()},
+            "merges": merges if tokenizer.kind == "bpe" else [USE_AUTO_TOKENIZER, *merges],
+        },
+    }
+
+
+def added(number: int, content: str, special: bool = False) -> Json:
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": number, "content": content, "special": special, **plain}
+
+
+def as_files(documents: Mapping[str, Json]) -> dict[str, bytes]:
+    return {name: json.dumps(value, indent=1, ensure_ascii=False).encode() for name, value in documents.items()}
+
+
+def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
+    reason = "it gives one word several tokens that do not spell it, which no model of the tokenizers library can do"
+    cli.require(tokenizer.kind not in LEX, f"the {tokenizer.kind} tokenizer cannot be exported: {reason}")
+    cli.require(not isinstance(tokenizer, Outside | Segmenting), f"the {tokenizer.kind} tokenizer cannot be exported")
+    config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
+    config |= {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
+    config |= {"bos_token": "\n", "eos_token": "\n", "pad_token": PAD}
+    if not isinstance(tokenizer, MorphTokenizer):
+        return as_files({"tokenizer.json": tokenizer_json(tokenizer), "tokenizer_config.json": config})
+
+    # There is no tokenizer.json, since a loader that skipped our code would take raw text for split text.
+    config["tokenizer_class"] = "MorphTokenizer"
+    config["auto_map"] = {"AutoTokenizer": ["tokenization_morph.MorphTokenizer", None]}
+    stored = {"morph": tokenizer.morph.to_json(), "bpe": tokenizer_json(tokenizer)}
+    code = {f"{name}.py": cli.source_code(name)[0].encode() for name in ("morph", "tokenization_morph")}
+    return code | as_files({"morph_tokenizer.json": stored, "tokenizer_config.json": config})

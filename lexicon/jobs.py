@@ -1,0 +1,195 @@
+"""Run train.py several times at once, and only for the runs that are missing."""
+
+import glob
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from lexicon import INSTALLED, arms, checkpoint, cli, corpus, hardware, optim, pairing, runs, train
+from lexicon.arms import Arm
+from lexicon.cli import Config
+from lexicon.dataset import Data
+from lexicon.own import split_settings
+from lexicon.pairing import Result
+
+
+@dataclass
+class Job:
+    flags: list[str]
+    cfg: Config
+    arm: Arm
+    data: Data
+    meta: runs.Meta
+    hardware: dict[str, Any]
+    folder: Path
+    process: subprocess.Popen | None = None
+
+    def result(self) -> Result | None:
+        path = self.folder / runs.RESULT
+        return pairing.load(path) if path.exists() else None
+
+    def metrics(self) -> list[dict[str, float]]:
+        path = self.folder / runs.METRICS
+        whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in whole_lines]
+
+    @property
+    def stderr(self) -> Path:
+        return self.folder.with_name(f".{self.folder.name}.stderr")
+
+
+@dataclass
+class Runner:
+    folder: Path  # of the runs' own folders
+    n_jobs: int
+    splits: dict[tuple, corpus.Splits] = field(default_factory=dict)  # each corpus is read once
+    said: set[str] = field(default_factory=set)  # and each hint is given once
+
+    def plan(self, flags: list[str]) -> Job:
+        """This fills the caches, so that the jobs do not each do so."""
+        with cli.without_repeats(self.said):
+            cfg = train.configure(flags)
+            text = cfg.data, cfg.paras, cfg.language
+            if text not in self.splits:
+                self.splits[text] = corpus.load(*text)
+                corpus.count_leaks(self.splits[text])
+            arm = arms.resolve(cfg.arm)
+            data = train.tokenize(cfg, arm, self.splits[text])
+            if data.forest:
+                cli.hint(train.describe_dictionary(cfg, data))
+        with hardware.start(cfg.device, cfg.dtype) as machine:  # only runs alike in these pair, so each has its own
+            train.check_size(cfg, data, machine)
+            where = machine.describe()
+        meta = runs.describe(cfg, arm, data)
+        name, suffix = runs.name_run(meta, data.splits["train"].paragraphs), "-{device}-{dtype}".format_map(where)
+        return Job(flags, cfg, arm, data, meta, where, self.find(meta, name, suffix))
+
+    def find(self, meta: runs.Meta, name: str, suffix: str) -> Path:
+        """The folder that has this run already, whatever hash an earlier release gave its name, or else a new one."""
+        new = self.folder / (name + suffix)
+        if not new.exists():
+            for path in sorted(self.folder.glob(f"{glob.escape(name.rpartition('-')[0])}-*{suffix}/{checkpoint.NAME}")):
+                if runs.is_same(checkpoint.load(path.parent)[0], meta):
+                    return path.parent
+        return new
+
+    def finish(self, planned: Iterable[Job]) -> Iterator[Job]:
+        """Train what is missing, and give each job as soon as it has its result."""
+        waiting = list({job.folder: job for job in planned}.values())
+        running: dict[int, Job] = {}  # by its place among the cores or the GPUs
+        environments = job_environments(min(self.n_jobs, len(waiting)))
+        bar = tqdm(desc="runs", total=len(waiting), leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}")
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the runs stop too
+        try:
+            while waiting or running:
+                for place, job in list(running.items()):
+                    if job.process and job.process.poll() is None:
+                        continue
+                    if runs.is_alive(job.folder):
+                        continue  # a run that outlived a killed call is waited for
+                    if job.process and not job.result():
+                        said = job.stderr.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+                        cause = "".join(said[-1:]).removeprefix("error: ") if job.process.returncode > 0 else "killed"
+                        raise cli.InputError(f"{job.cfg.arm} stopped in {job.folder}: {cause}")
+                    waiting.insert(0, running.pop(place))
+                while waiting and (waiting[0].result() or len(running) < len(environments)):
+                    job = waiting.pop(0)
+                    if job.result():
+                        bar.update()
+                        yield job
+                        continue
+                    place = min(set(range(len(environments))) - running.keys())
+                    running[place] = job
+                    if not runs.is_alive(job.folder):
+                        start(job, environments[place])
+                steps = [f"{job.folder.name.split('-seed')[0]} at step {last_step(job)}" for job in running.values()]
+                bar.set_postfix_str(f"{bar.n} of {bar.total} done; " + ", ".join(steps[:4]), refresh=False)
+                if sys.stderr.isatty():
+                    bar.refresh()
+                time.sleep(0.2 if running else 0)
+        finally:
+            signal.signal(signal.SIGTERM, usual)
+            bar.close()
+            for job in running.values():
+                if job.process:
+                    job.process.terminate()
+                    job.process.wait()
+
+
+def last_step(job: Job) -> int:
+    return max((int(line["step"]) for line in job.metrics()), default=0)
+
+
+def start(job: Job, environment: dict[str, str]) -> None:
+    resume = ["--resume"] if (job.folder / checkpoint.NAME).exists() else []
+    python = [sys.executable, "-P"] if INSTALLED else [sys.executable]  # or our modules would hide the user's
+    command = [*python, train.__file__, *job.flags, f"--out={job.folder}", *resume]
+    job.folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(job.stderr, "wb") as said:
+        same_hashes = {"PYTHONHASHSEED": "0"}  # an own arm may call hash()
+        job.process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=said, env=os.environ | same_hashes | environment
+        )
+
+
+def job_environments(n_jobs: int) -> list[dict[str, str]]:
+    """A job's share of the cores, and its GPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(i) for i in range(hardware.count_gpus())]
+    environments = []
+    for i in range(n_jobs):
+        environments.append({"OMP_NUM_THREADS": str(max(torch.get_num_threads() // n_jobs, 1))})
+        if gpus and n_jobs > 1:
+            environments[i]["CUDA_VISIBLE_DEVICES"] = gpus[i % len(gpus)]
+    return environments
+
+
+def count_jobs(cfg: Config) -> int:
+    """One for each GPU, or for each core as far as memory allows. A device that is named by number takes one."""
+    device = hardware.pick_device(cfg.device)
+    if device.type == "cpu":
+        return max(int(min(torch.get_num_threads(), hardware.memory(device) / 2e9)), 1)
+    return hardware.count_gpus() if device.type == "cuda" and ":" not in cfg.device else 1
+
+
+def rehearse(job: Job, n_jobs: int) -> tuple[int, float]:
+    """The FLOPs of a job's step, and the seconds of one FLOP. An arm that cannot train fails here, and at once."""
+    cfg, threads = job.cfg, torch.get_num_threads()
+    with hardware.start(cfg.device, cfg.dtype) as machine:
+        model = arms.build_model(job.arm, cfg, job.data).to(machine.device)
+        torch.set_num_threads(max(threads // n_jobs, 1))
+        try:
+            with cli.blame(split_settings(cfg.arm)[0]):
+                flops = optim.step_flops(model, cfg)
+                step = train.make_step(model, optim.make_optimizers(model, cfg, machine), cfg, machine)
+                for number in range(3):
+                    began = time.perf_counter()
+                    step(optim.get_batch(job.data.streams["train"], cfg, number, machine)).item()
+        finally:
+            torch.set_num_threads(threads)
+    return flops, (time.perf_counter() - began) / flops
+
+
+def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> None:
+    seconds = []
+    for own in planned.values():
+        missing = [job for job in own if not job.result()]
+        if missing:
+            cfg, streams = missing[0].cfg, missing[0].data.streams
+            flops, pace = rehearse(missing[0], n_jobs)
+            scoring = flops / (cfg.batch_size * cfg.block_size) * (len(streams["valid"]) + len(streams["test"]))
+            seconds += [5 + pace * (job.cfg.tflops * 1e12 + scoring) for job in missing + own[:1] * trials]
+    if seconds:
+        minutes = max(sum(seconds) / n_jobs, max(seconds)) / 60
+        about = f"{minutes / 60:.1f} hours" if minutes > 100 else f"{max(minutes, 1):.0f} min"
+        cli.hint(f"{len(seconds)} runs to train, {min(n_jobs, len(seconds))} at a time: about {about}")

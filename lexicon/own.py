@@ -1,0 +1,179 @@
+"""An arm of the user's own: a Python file, or a tokenizer.json. Only a command line may lead to running a file."""
+
+import ast
+import inspect
+import os
+import random
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import regex
+import torch
+from torch import nn
+
+from lexicon import ROOT, cli, corpus
+from lexicon.cli import InputError, require
+from lexicon.model import STD, ComputedEmbedding
+from lexicon.presets import STUDY
+from lexicon.shards import Tokens
+from lexicon.tokens import Document, Outside, Tokenizer
+
+Table = ComputedEmbedding | nn.Embedding
+
+
+@dataclass(frozen=True)
+class OwnArm:
+    path: str
+    digest: str  # of its settings, its file, and the files beside it that it imports
+    document: str = ""  # the text of a tokenizer.json
+    tokenizer: Callable | None = None  # the functions that a Python file defines
+    embedding: Callable | None = None
+
+    def fit(self, text: corpus.Text, vocab_size: int) -> Tokenizer:
+        with cli.blame(self.path):
+            if not self.tokenizer:
+                return Outside.wrap("json", self.path, Document(self.document))
+            (
+                random.seed(0),
+                np.random.seed(0),
+                torch.manual_seed(0),
+            )  # so that it can be fitted again, to score more text
+            made = self.tokenizer(list(text), vocab_size)
+        if type(made).__module__ == Tokenizer.__module__ and "encode" not in vars(made):
+            return made  # one of ours as it is, which can be stored
+        lacks = [name for name in ("encode", "decode", "tokens") if not hasattr(made, name)]
+        require(not lacks, f"{self.path}: tokenizer() returned {type(made).__name__}, which lacks {', '.join(lacks)}")
+        return Outside.wrap("own", self.path, made)
+
+    def table(self, tokens: list[str], dim: int, ids: Tokens, seed: int) -> Table:
+        assert self.embedding
+        random.seed(seed), np.random.seed(seed % 2**32)
+        with cli.blame(self.path):
+            more = {"ids": ids[:]} if "ids" in inspect.signature(self.embedding).parameters else {}
+            return checked(self.embedding(list(tokens), dim, **more), (len(tokens), dim), self.path)
+
+
+@torch.no_grad()
+def checked(table: Any, shape: tuple[int, int], path: str) -> Table:
+    kinds = "an nn.Embedding or a lexicon.ComputedEmbedding"
+    require(isinstance(table, Table), f"{path}: embedding() returned {type(table).__name__}, not {kinds}")
+    rows = table.eval().table() if isinstance(table, ComputedEmbedding) else table.weight
+    require(rows.shape == shape, f"{path}: the table's shape is {list(rows.shape)}, not {list(shape)}")
+    require(rows.dtype == torch.float32, f"{path}: the table must be float32, not {rows.dtype}")
+    table.num_embeddings, table.embedding_dim = shape
+    plain = torch.allclose(table(torch.arange(len(rows))), rows, atol=1e-6)
+    require(plain, f"{path}: the model reads only the table, and forward() differs from it; define table()")
+    if type(table) is nn.Embedding and abs(rows.std() - 1) < 0.02:
+        rows.mul_(STD)  # torch's default start, which would handicap the arm
+    elif rows.std() > 10 * STD:
+        cli.hint(f"warning: {path}: the table starts at std {rows.std():.2f}, and the baseline's at {STD}")
+    return table.train()
+
+
+def load(arm: str) -> OwnArm:
+    """Read an arm's file, and run it if it is Python."""
+    path = split_settings(arm)[0]
+    if path.endswith(".json"):
+        return OwnArm(path, digest(arm), document=read_own(path))
+    identity = digest(arm)
+    defined = vars(run_file(arm, f"arm_{identity}"))
+    functions = {name: defined[name] for name in ("tokenizer", "embedding") if callable(defined.get(name))}
+    require(functions, f"{path} defines neither tokenizer(paragraphs, vocab_size) nor embedding(tokens, dim)")
+    return OwnArm(path, identity, **functions)
+
+
+# ---- The file, and its settings ----
+
+
+def is_file(arm: str) -> bool:
+    return split_settings(arm)[0].endswith((".py", ".json"))
+
+
+def split_settings(arm: str) -> tuple[str, dict[str, str]]:
+    """`mine.py:rank=8:size=3` is mine.py with two settings."""
+    name, *settings = regex.split(r":(?=\w+=)", arm)
+    return os.path.expanduser(name), dict(setting.split("=", 1) for setting in settings)
+
+
+def read_own(path: str) -> str:
+    require(Path(path).is_file(), f"no such file for an arm: {path}")
+    with cli.blame(path):
+        return Path(path).read_text(encoding="utf-8-sig")
+
+
+def parse(path: str) -> ast.Module:
+    with cli.blame(path):
+        return ast.parse(read_own(path), path)
+
+
+def take_flags(arm: str) -> tuple[str, list[str]]:
+    """An arm with only those settings that are its file's constants, and the others as flags for train.py."""
+    name, settings = split_settings(arm)
+    constants = dict(cli.assignments(parse(name))) if name.endswith(".py") else {}
+    flags = []
+    for key, value in sorted(settings.items()):
+        if key in constants:
+            name += f":{key}={value}"
+        else:
+            known = key in STUDY or key in ("language", "source", "dictionary")
+            require(known, f"{arm}: {key} is neither a constant of the arm nor a flag that one arm may have alone")
+            flags.append(f"--{key}={value}")
+    return name, flags
+
+
+def digest(arm: str) -> str:
+    name, settings = split_settings(arm)
+    paths = [Path(name)]
+    for path in paths:  # grows as it goes
+        for node in ast.walk(parse(str(path))) if path.suffix == ".py" else []:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module or ""] if isinstance(node, ast.ImportFrom) else modules:
+                stem = Path(name).parent / module.partition(".")[0]
+                if module and not is_ours(stem):
+                    found = [stem.with_suffix(".py"), *sorted(stem.glob("**/*.py"))]
+                    paths += [file for file in found if file.is_file() and file not in paths]
+    return cli.digest([settings, [read_own(str(path)) for path in paths]])
+
+
+def is_ours(module: Path) -> bool:
+    """An arm's file may stand in a clone, beside the scripts, and what it imports of those is not its own."""
+    return module.resolve().parent == ROOT and module.name in ("lexicon", "model", "morph", "tokenize_words")
+
+
+def setting_for(constant: ast.expr | None, text: str) -> ast.expr:
+    """A setting is a Python literal, or else a string. It is a string too where the file's own value is one."""
+    if not (isinstance(constant, ast.Constant) and isinstance(constant.value, str)):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+            return ast.parse(repr(value), mode="eval").body
+    return ast.Constant(text)
+
+
+def run_file(arm: str, module_name: str) -> ModuleType:
+    """Run an arm's Python file, with the settings in place of its constants."""
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    path, settings = split_settings(arm)
+    tree = parse(path)
+    for name, node in cli.assignments(tree):
+        if name in settings:
+            node.value = setting_for(node.value, settings[name])
+
+    # The files beside it hide no installed package. They do come before a clone's, since it may have a model.py too.
+    clone = [entry for entry in sys.path if Path(entry).resolve() == ROOT]
+    sys.path[:] = [entry for entry in sys.path if entry not in clone] + [str(Path(path).resolve().parent), *clone]
+    module = sys.modules[module_name] = ModuleType(module_name)
+    module.__file__ = path
+    try:
+        with cli.blame(path):
+            exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
+    except InputError:
+        del sys.modules[module_name]
+        raise
+    return module

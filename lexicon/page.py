@@ -1,0 +1,107 @@
+"""Show compare.py's answer: as a table, as a CSV file and as plots."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lexicon import cli
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def span(bounds: list[float] | None) -> str:
+    return "{:+.4f} to {:+.4f}".format(*bounds) if bounds else ""
+
+
+def cells_of(name: str, row: dict[str, Any]) -> dict[str, str]:
+    compared = row["verdict"] != "baseline"
+    cells = {"arm": name, "bits/char": f"{fmean(row['bits_per_char']):.4f}"}
+    cells["difference"] = f"{row['difference']:+.4f}" if compared else ""
+    cells["95% over seeds"] = span(row["interval"]) if compared else ""
+    cells |= {"parameters": f"{row['parameters']:,}", "TFLOPs": f"{row['flops'] / 1e12:.4g}"}
+    cells["seconds"] = f"{row['seconds']:.0f}"
+    if "worth" in row:
+        cells["worth"] = row["worth_in_words"]
+    if "accuracy" in row:
+        cells["grammar"] = f"{fmean(row['accuracy']):.4f}"
+        cells["grammar, 95% of difference"] = span(row["accuracy_interval"]) if compared else ""
+    return cells | {"verdict": row["verdict"] + ("" if row["tuned"] else " (untuned)")}
+
+
+def print_table(rows: dict[str, dict[str, Any]]) -> None:
+    table = [cells_of(name, row) for name, row in rows.items()]
+    widths = {key: max(len(key), *(len(cells[key]) for cells in table)) for key in table[0]}
+    for cells in [{key: key for key in widths}, *table]:
+        print("  ".join(cells[key].ljust(width) for key, width in widths.items()).rstrip())
+    for name, row in list(rows.items())[1:]:
+        seen = ", ".join(f"{kind} {gap:+.4f}" for kind, gap in row["by_word_seen"].items())
+        print(f"\n{name}: the difference in words seen in training {seen}")
+        if row["text_interval"]:
+            print(f"{name}: 95% over the text {span(row['text_interval'])}")
+
+
+def as_csv(rows: dict[str, dict[str, Any]]) -> str:
+    records = []
+    for name, row in rows.items():
+        record = {"arm": name, "bits_per_char": fmean(row["bits_per_char"]), "seeds": len(row["bits_per_char"])}
+        record["difference"] = row["difference"]
+        record["low"], record["high"] = row["interval"] or ("", "")
+        record["text_low"], record["text_high"] = row["text_interval"] or ("", "")
+        record |= {
+            key: row[key] for key in ("verdict", "tuned", "parameters", "flops", "seconds", "worth") if key in row
+        }
+        record |= {f"seen {kind}": gap for kind, gap in row["by_word_seen"].items()}
+        records.append(record | ({"accuracy": fmean(row["accuracy"])} if "accuracy" in row else {}))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
+FAR = 0.25  # bits/char: a larger difference would flatten the others, so it is written and not drawn
+
+
+class Bar(NamedTuple):
+    label: str
+    mean: float
+    margin: float  # half its interval; 0 for none
+    colour: str
+
+
+def draw_differences(axes: "Axes", bars: Sequence[Bar]) -> None:
+    """A row for each difference, with its interval."""
+    axes.axvline(0, color="grey", linewidth=1)
+    for row, (_, mean, margin, colour) in enumerate(bars):
+        if abs(mean) > FAR:
+            words, place = f" {mean:+.4f} ± {margin:.4f}, off the scale", axes.get_yaxis_transform()
+            axes.text(0.99, row, words, color=colour, ha="right", va="center", transform=place)  # x is a share
+        else:
+            axes.errorbar(mean, row, xerr=margin or None, fmt="o", capsize=3, color=colour)
+    axes.set_yticks(range(len(bars)), [bar.label for bar in bars])
+    axes.set_ylim(len(bars) - 0.3, -0.7)
+
+
+def plot(rows: dict[str, dict[str, Any]], folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.8), layout="constrained")
+    gaps, curves = figure.subplots(1, 2)
+    labels = [name.replace("$", r"\$") for name in rows]
+    bars = []
+    for i, row in enumerate(rows.values()):
+        margin = row["interval"][1] - row["difference"] if row["interval"] else 0
+        bars.append(Bar(labels[i], row["difference"], margin, f"C{i}"))
+        shown = row["curve"][len(row["curve"]) // 10 :]  # the first scores would flatten the others
+        curves.plot([flops / 1e12 for flops, _ in shown], [score for _, score in shown], color=f"C{i}")
+    draw_differences(gaps, bars)
+    gaps.set(xlabel=f"test bits/char less {labels[0]}'s, with 95% intervals\n(left is better)")
+    curves.set(xlabel="TFLOPs", ylabel="bits/char, start of the validation split")
+    curves.legend(curves.lines, labels, frameon=False)
+    for suffix in "png", "pdf":
+        with cli.atomic(folder / f"compare.{suffix}") as file:
+            figure.savefig(file, format=suffix, dpi=150)

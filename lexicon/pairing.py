@@ -1,0 +1,87 @@
+"""Results of runs: read them, and pair by seed those that differ in nothing but their arm."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from lexicon import arms, checkpoint, cli, presets
+from lexicon.runs import method_of
+
+Result = dict[str, Any]
+NUMBERS = "seed", "bits_per_char", "paragraphs", "train_tokens", "steps", "best_step", "flops"
+
+
+def load(path: Path) -> Result:
+    return parse(path.read_bytes(), str(path))
+
+
+def parse(text: bytes, place: str) -> Result:
+    """A run's result, with all that its readers go on to trust."""
+    try:
+        result = json.loads(text)
+        numbers = {key: result[key] for key in NUMBERS} | {key: result["parameters"][key] for key in ("table", "trunk")}
+        for key, value in numbers.items():
+            if not 0 <= value < math.inf or (key in ("steps", "best_step", "flops") and value == 0):
+                raise ValueError(f"{key} is {value}")
+        lacks = {"arm", "dictionary_sha256"} - result.keys()
+        lacks |= {"data", *presets.STUDY} - checkpoint.IMPLIED.keys() - result["config"].keys()
+        if lacks:
+            raise KeyError(min(lacks))
+        departures(result)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise cli.InputError(f"{place} is not a run's result ({cause}); restore or remove it") from error
+    return result
+
+
+def setting(result: Result) -> dict[str, Any]:
+    """All that made a run what it is, but for its arm and its seed."""
+    method = method_of(result["config"])
+    del method["arm"], method["seed"]
+    text = {f"{split} text": digest for split, digest in result["corpus_sha256"].items()}
+    return method | text | {key: result["hardware"][key] for key in ("device", "dtype")}
+
+
+def departures(result: Result) -> dict[str, Any]:
+    """The flags by which a run departs from what its preset gives its arm."""
+    config = checkpoint.IMPLIED | result["config"]
+    usual = presets.values(config["preset"], arms.kin(config["arm"]), config["tflops"], config["language"])
+    usual["table_lr"] = usual["table_lr"] or usual["lr"]
+    return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
+
+
+def differing(a: Result, b: Result) -> set[str]:
+    """The values that a preset has tuned for an arm are part of that arm, and no difference."""
+    first, second = setting(a), setting(b)
+    tuned: set[str] = set()
+    if a["config"]["arm"] != b["config"]["arm"]:
+        for config in checkpoint.IMPLIED | a["config"], checkpoint.IMPLIED | b["config"]:
+            tuned |= presets.tuned_values(config["preset"], arms.kin(config["arm"]), config["language"]).keys()
+    tuned -= {*departures(a), *departures(b)}
+    return {key for key in first | second if first.get(key) != second.get(key)} - tuned
+
+
+def by_seed(results: Sequence[Result], arm: str) -> dict[int, Result]:
+    runs = [result for result in results if result["arm"] == arm]
+    seeds = {run["seed"]: run for run in runs}
+    cli.require(len(seeds) == len(runs), f"a seed of {arm} has two results; remove one")
+    return dict(sorted(seeds.items()))
+
+
+def differences(results: Sequence[Result], first: str, second: str) -> dict[int, float]:
+    """seed -> the first arm's bits/char less the second's, for the seeds that both have."""
+    runs = [result for result in results if result["arm"] in (first, second)]
+    keys = set()
+    for a, b in combinations(runs, 2):
+        keys |= differing(a, b)
+        forests = [arms.row(run["config"]["arm"]).forest for run in (a, b)]
+        if forests[0] == forests[1] and a["dictionary_sha256"] != b["dictionary_sha256"]:
+            keys.add("dictionary")
+        if a["arm"] == b["arm"] and a.get("arm_sha256") != b.get("arm_sha256"):
+            keys.add("the arm's file")
+    cli.require(not keys, f"cannot pair {first} with {second}: their runs differ in {', '.join(sorted(keys))}")
+    firsts, seconds = by_seed(runs, first), by_seed(runs, second)
+    return {seed: firsts[seed]["bits_per_char"] - seconds[seed]["bits_per_char"] for seed in firsts if seed in seconds}

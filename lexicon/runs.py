@@ -1,0 +1,282 @@
+"""A run's folder: its name and its lock, the books that train.py keeps in it, and the model that it leaves."""
+
+import json
+import platform
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+from lexicon import checkpoint, cli, corpus, forests, own
+from lexicon.arms import Arm
+from lexicon.checkpoint import IMPLIED, NAME, OPTIMIZERS, Progress, Weights
+from lexicon.cli import Config, InputError, require
+from lexicon.dataset import Data
+from lexicon.hardware import Machine
+from lexicon.model import GPT
+from lexicon.tokens import Tokenizer
+
+FORMAT = 1  # of a result
+LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
+
+Meta = dict[str, Any]
+
+
+# ---- What makes a run the run that it is: its method and what it reads, but not how and where it goes. ----
+
+
+FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume"}
+BY_CONTENT = {"data", "paras", "dictionary", "language", "source"}  # their hashes stand for them, so files may move
+
+HASHES = "corpus", "dictionary", "arm", "tokens"
+
+
+def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in (IMPLIED | dict(config)).items() if key not in FREE_ON_RESUME | BY_CONTENT}
+
+
+def describe(cfg: Config, arm: Arm, data: Data) -> Meta:
+    meta = {"config": vars(cfg), "corpus": corpus.hashes(data.splits), "dictionary": forests.digest(data.forest)}
+    return meta | {"tokens": data.tokens_sha256, "arm": arm.file.digest if arm.file else None}
+
+
+def meta_of(result: Mapping[str, Any]) -> Meta:
+    """What a result says of its run, as `describe` gives it."""
+    return {"config": result["config"]} | {key: result[f"{key}_sha256"] for key in HASHES if f"{key}_sha256" in result}
+
+
+def changed(stored: Meta, now: Meta) -> list[str]:
+    """Which of the things that a stored run read are different now. Early runs lack some of the hashes."""
+    return [key for key in HASHES if stored.get(key, now[key]) != now[key]]
+
+
+def is_same(stored: Meta, now: Meta) -> bool:
+    return method_of(stored["config"]) == method_of(now["config"]) and not changed(stored, now)
+
+
+def stem_of(arm: str) -> str:
+    return Path(own.split_settings(arm)[0]).stem
+
+
+def name_run(meta: Meta, paragraphs: int) -> str:
+    """Runs that differ get different names. Nothing is ever looked up by its name, so names may change."""
+    config = meta["config"]
+    identity = cli.digest([method_of(config), *(meta[key] for key in HASHES)])
+    return f"{stem_of(config['arm'])}-{config['preset']}-{paragraphs}-seed{config['seed']}-{identity[:6]}"
+
+
+# ---- The folder, and its lock ----
+
+
+def is_vacant(folder: Path) -> bool:
+    """A run that was killed before its first checkpoint has left nothing worth keeping."""
+    return not folder.exists() or all(path.name in (LOCK, f"{NAME}.partial") for path in folder.iterdir())
+
+
+def is_alive(folder: Path) -> bool:
+    """Whether a process is training in the folder."""
+    if not (folder / LOCK).exists():
+        return False
+    try:
+        with filelock.FileLock(folder / LOCK, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+
+
+@contextmanager
+def claim(out: str, default: Path, resume: bool) -> Iterator[Path]:
+    """A folder for this process alone: `out`, or else the first that is vacant of `default`, `default`-2 and so on."""
+    for number in count(1):
+        folder = Path(out or (default if number == 1 else f"{default}-{number}"))
+        if resume or is_vacant(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(folder / LOCK, timeout=0)  # the system lifts it when its process dies
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                require(not out, f"a run is alive in {folder}; wait for it or stop it, or choose another --out")
+                continue
+            try:
+                if resume or is_vacant(folder):
+                    yield folder
+                    return
+            finally:
+                lock.release()
+        advice = "add --resume to go on with the run in it, or " if (folder / NAME).exists() else ""
+        require(not out, f"{out} is not empty; {advice}choose another --out")
+
+
+def find_run(cfg: Config) -> str:
+    """The latest folder under runs/ that has this method and this text."""
+    paths = sorted(Path("runs").glob(f"*-{cfg.preset}-*-seed{cfg.seed}-*/{NAME}"), key=lambda p: -p.stat().st_mtime)
+    arm = stem_of(cfg.arm)
+    alike = {str(path.parent): checkpoint.load(path.parent)[0] for path in paths if path.parent.name.startswith(arm)}
+    alike = {folder: meta for folder, meta in alike.items() if method_of(meta["config"]) == method_of(vars(cfg))}
+    require(alike, "nothing to resume: no run under runs/ has these flags; name its folder with --out")
+    hashes = corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language))
+    same_text = [folder for folder, meta in alike.items() if meta["corpus"] == hashes]
+    require(same_text, f"the run in {next(iter(alike))} began with another corpus; restore it, or leave out --resume")
+    same_paths = [folder for folder in same_text if all(alike[folder]["config"][k] == vars(cfg)[k] for k in BY_CONTENT)]
+    return (same_paths or same_text)[0]
+
+
+# ---- A run in its folder ----
+
+
+def diverged(step: int) -> str:
+    return f"the loss turned NaN or infinite by step {step}; start a new run with a lower --lr, --table_lr or --muon_lr"
+
+
+@dataclass
+class Run:
+    """The books that train.py keeps. Every rank has one, and only the first writes."""
+
+    folder: Path
+    meta: Meta
+    model: GPT
+    optimizers: list[Optimizer]
+    writes: bool
+    progress: Progress = field(default_factory=Progress)
+    best_weights: Weights = field(default_factory=dict)
+    began: float = field(default_factory=time.monotonic)
+    saved_at: float = field(default_factory=time.monotonic)
+
+    def append(self, name: str, line: str) -> None:
+        if self.writes:
+            with open(self.folder / name, "a", encoding="utf-8") as file:
+                file.write(line + "\n")
+
+    def log(self, line: str) -> None:
+        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+            tqdm.write(line)
+            sys.stdout.flush()
+        self.append(LOG, line)
+
+    def record(self, **metrics: float) -> None:
+        seconds = round(time.monotonic() - self.began, 2)
+        self.append(METRICS, json.dumps({"step": self.progress.step, "seconds": seconds, **metrics}))
+
+    def keep_if_best(self, valid: dict[str, float]) -> int:
+        """Note a validation score, and return how many there have been since the best."""
+        progress = self.progress
+        progress.history.append([progress.step, valid["bits_per_char"]])
+        if not progress.best or valid["bits"] < progress.best["bits"]:
+            progress.best, progress.best_step = valid, progress.step
+            self.best_weights = self.model.fold().state_dict()
+        return sum(step > progress.best_step for step, _ in progress.history)
+
+    def save(self, every: float = 0) -> None:
+        """Write the checkpoint, if that many seconds have passed since the last."""
+        if not self.writes or time.monotonic() - self.saved_at < every:
+            return
+        require(all(p.isfinite().all() for p in self.model.parameters()), diverged(self.progress.step))
+        self.progress.seconds = time.monotonic() - self.began
+        groups = {"model": self.model.state_dict(), "folded": self.best_weights or self.model.fold().state_dict()}
+        if not self.progress.done:
+            groups |= dict(zip(OPTIMIZERS, map(checkpoint.optimizer_state, self.optimizers), strict=False))
+        checkpoint.save(self.folder, self.meta | {"progress": asdict(self.progress)}, **groups)
+        self.saved_at = time.monotonic()
+
+    def resume(self) -> None:
+        """Load the checkpoint into the model and the optimisers, if it is of this very run."""
+        saved, (weights, folded, *states) = checkpoint.load(self.folder, "model", "folded", *OPTIMIZERS)
+        now = method_of(self.meta["config"])
+        for key, value in method_of(saved["config"]).items():
+            advice = "leave the flag out, or start a new run in another --out"
+            require(now.get(key) == value, f"the run in {self.folder} has --{key}={value}; {advice}")
+        others = changed(saved, self.meta) + (["tokenizer"] if saved["tokenizer"] != self.meta["tokenizer"] else [])
+        if others:
+            raise InputError(f"the run in {self.folder} began with another {others[0]}; restore it, or start a new run")
+        checkpoint.restore(self.model, weights)
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            checkpoint.restore_optimizer(optimizer, state)
+        self.progress = Progress(**saved["progress"])
+        self.best_weights = folded if self.progress.best else {}
+        self.began -= self.progress.seconds
+        if self.writes and (self.folder / METRICS).exists():  # forget the steps that will be taken again
+            whole_lines = (self.folder / METRICS).read_text(encoding="utf-8").split("\n")[:-1]
+            kept = [line + "\n" for line in whole_lines if json.loads(line)["step"] <= self.progress.step]
+            cli.write_text(self.folder / METRICS, "".join(kept))
+
+    def finish(self, figures: dict[str, Any]) -> dict[str, Any]:
+        """The result: the figures, and all that says how they were made."""
+        config, progress = self.meta["config"], self.progress
+        result = {"format": FORMAT, "arm": config["arm"], "seed": config["seed"], **figures}
+        result |= {"valid": progress.best, "best_step": progress.best_step, "steps": progress.step}
+        result |= {"history": progress.history, "seconds": round(progress.seconds, 1), "config": config}
+        result |= {f"{key}_sha256": self.meta[key] for key in HASHES}
+        result["versions"] = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
+        result["versions"]["python"] = platform.python_version()
+        if self.writes:
+            cli.write_text(self.folder / RESULT, json.dumps(result, indent=1) + "\n")
+        return result
+
+
+@contextmanager
+def open_run(
+    cfg: Config, arm: Arm, data: Data, model: GPT, optimizers: list[Optimizer], machine: Machine
+) -> Iterator[Run]:
+    """Lock the run's folder. Then load its checkpoint, or write the first."""
+    meta = describe(cfg, arm, data) | {"tokenizer": data.tokenizer.to_json()}
+    with ExitStack() as stack:
+        folder = Path()
+        if machine.rank == 0:
+            default = Path("runs", name_run(meta, data.splits["train"].paragraphs))
+            folder = stack.enter_context(claim(cfg.out, default, cfg.resume))
+        folder = Path(machine.from_first(str(folder)))
+        cli.hint(f"the run's folder is {folder}")
+        finished = cfg.resume and (folder / RESULT).exists()  # then its files stay as they are
+        run = Run(folder, meta, model, optimizers, writes=machine.rank == 0 and not finished)
+        if cfg.resume:
+            run.resume()
+        else:
+            run.save()
+        yield run
+
+
+# ---- Afterwards ----
+
+
+def load_model(folder: str | Path, arm: str = "") -> tuple[GPT, Tokenizer, dict[str, Any]]:
+    """A run's folded model (on the CPU), its tokenizer and its meta. A tokenizer in Python needs its `arm` again."""
+    meta, (weights,) = checkpoint.load(Path(folder), "folded")
+    step = meta["progress"]["step"]
+    advice = f"train.py --resume --out={folder} goes on with it"
+    require(step > 0, f"the run in {folder} has saved no training yet; {advice}")
+    if not meta["progress"]["done"]:
+        cli.hint(f"warning: the run in {folder} is unfinished, and was saved at step {step}; {advice}")
+    tokenizer = Tokenizer.from_json(meta["tokenizer"])
+    if tokenizer.kind == "own":
+        tokenizer = fit_again(meta, arm)
+    return checkpoint.folded_model(meta["config"], tokenizer.vocab_size, weights), tokenizer, meta
+
+
+def own_corpus(meta: Mapping[str, Any]) -> corpus.Splits:
+    """The splits that a run's config names, as they are today."""
+    config = meta["config"]
+    return corpus.load(config["data"], config["paras"], config["language"])
+
+
+def fit_again(meta: Mapping[str, Any], arm: str) -> Tokenizer:
+    config = meta["config"]
+    require(arm, f"this run's tokenizer is Python code, which runs only if you name it: add --arm={config['arm']}")
+    arm = own.take_flags(arm)[0]
+    require(own.digest(arm) == meta["arm"], f"{arm} is not what the run began with, {config['arm']}; restore that")
+    text = own_corpus(meta)["train"]
+    same_text = text.sha256 == meta["corpus"]["train"]
+    require(same_text, f"{config['data']} has changed, and {arm} is fitted on it; restore it")
+    tokenizer = own.load(arm).fit(text, config["vocab"])
+    same = tokenizer.tokens == meta["tokenizer"]["tokens"]
+    require(same, f"{arm} gives other tokens each time it is fitted; sort any set that it takes them from")
+    return tokenizer

@@ -1,0 +1,129 @@
+"""The score: the bits that a model needs for a text, with every token counted once."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from lexicon import cli, corpus
+from lexicon.hardware import Machine
+from lexicon.model import GPT, attend, head_loss
+from lexicon.parts import Parts
+from lexicon.shards import Tokens
+
+STRETCH = 512  # tokens in the windows that --adapt scores between two updates
+
+Model = Any  # a GPT, or any module that turns ids into logits and has a `config.block_size`
+
+
+def windows(n_tokens: int, context: int) -> Iterator[tuple[int, int, int]]:
+    """(start, first, stop): the window predicts tokens start..stop, and scores those from `first` on.
+
+    Windows overlap by half, and each scores only what the one before it did not: every token once.
+    """
+    start = first = 0
+    while first < n_tokens:
+        stop = min(start + context, n_tokens)
+        yield start, first, stop
+        start, first = start + max(context // 2, 1), stop
+
+
+def batches(
+    tokens: Tokens, separator: int, context: int, batch_tokens: int, machine: Machine
+) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
+    """This rank's windows: ids [B, T + 1], which targets are scored [B, T], and where those stand in the stream."""
+    mine = islice(windows(len(tokens), context), machine.rank, None, machine.world)
+    with tqdm(desc="scoring", total=len(tokens) // machine.world, leave=False, disable=machine.rank > 0 or None) as bar:
+        while batch := list(islice(mine, max(batch_tokens // context, 1))):
+            ids = np.full((len(batch), context + 1), separator)  # attention is causal, so padding changes nothing
+            scored = np.zeros((len(batch), context), dtype=bool)
+            for i, (start, first, stop) in enumerate(batch):
+                ids[i, int(start == 0) : stop - start + 1] = tokens[max(start - 1, 0) : stop]  # or after a separator
+                scored[i, first - start : stop - start] = True
+            places = np.concatenate([np.arange(first, stop) for _, first, stop in batch])
+            yield torch.from_numpy(ids).to(machine.device), torch.from_numpy(scored).to(machine.device), places
+            bar.update(len(places))
+
+
+def nats_of(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
+    """-ln p of the scored targets of some windows, in fp32."""
+    inputs, targets = ids[:, :-1], ids[:, 1:][scored]
+    if not hasattr(model, "hidden"):
+        return F.cross_entropy(model(inputs)[scored], targets, reduction="none")
+    table = model.table()
+    chunk = 256 if table.is_cpu else 4096  # so that the logits never exist whole
+    pairs = zip(model.hidden(inputs, table)[scored].split(chunk), targets.split(chunk), strict=True)
+    return torch.cat([F.cross_entropy(h @ table.T, y, reduction="none") for h, y in pairs])
+
+
+@torch.no_grad()
+def token_bits(
+    model: Model, tokens: Tokens, separator: int, machine: Machine
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The places of this rank's tokens in the stream, and -log2 p of each."""
+    batch_tokens = 32768 if machine.device.type != "cpu" and isinstance(model, GPT) else 2048
+    training = model.training
+    for ids, scored, places in batches(tokens, separator, model.config.block_size, batch_tokens, machine):
+        yield places, nats_of(model.eval(), ids, scored).cpu().double().numpy() / math.log(2)
+    model.train(training)
+
+
+def total_bits(model: Model, tokens: Tokens, separator: int, machine: Machine, parts: Parts | None = None) -> float:
+    total = 0.0
+    for places, bits in token_bits(model, tokens, separator, machine):
+        total += float(bits.sum())
+        if parts:
+            parts.add(places, bits)
+    return machine.sum(total)
+
+
+def score(
+    model: Model, tokens: Tokens, separator: int, text: corpus.Text, machine: Machine, parts: Parts | None = None
+) -> dict[str, float]:
+    """The denominators come from the text and never from its tokens, so every arm has the same."""
+    bits = total_bits(model, tokens, separator, machine, parts)
+    counts = {"bits": bits, "chars": text.chars, "bytes": text.bytes, "tokens": len(tokens)}
+    return {"bits_per_char": bits / text.chars, "bits_per_byte": bits / text.bytes, **counts}
+
+
+def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machine: Machine) -> float:
+    """As a compressor does: score a stretch, then learn from it. This changes the model."""
+    optimizer = torch.optim.Adam(model.eval().parameters(), lr, betas=(0.0, 0.999), fused=True)
+    total = 0.0
+    for ids, scored, places in batches(tokens, separator, model.config.block_size, STRETCH, machine):
+        if not isinstance(model, GPT):
+            loss = nats_of(model, ids, scored).mean()
+        else:
+            loss = head_loss(model.hidden(ids[:, :-1], model.table())[scored], model.table(), ids[:, 1:][scored])
+        total += loss.item() * len(places) / math.log(2)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return total
+
+
+def opening(text: corpus.Text, tokens: Tokens, separator: int) -> tuple[np.ndarray, int]:
+    """The tokens and the characters of a text's first fortieth, which is cheap enough for a learning curve."""
+    paragraphs = list(islice(text, math.ceil(text.paragraphs / 40)))
+    ends = np.flatnonzero(tokens[:] == separator)
+    return tokens[: ends[len(paragraphs) - 1] + 1], sum(len(paragraph) + 1 for paragraph in paragraphs)
+
+
+@torch.no_grad()
+def check_causal(model: GPT, machine: Machine) -> None:
+    """A faulty attention kernel that sees the future would give a fine score, and no other sign."""
+    config = model.config
+    shape = 3, 1, config.block_size, config.n_head, config.n_embd // config.n_head
+    q, k, v = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(machine.device)
+    half = config.block_size // 2
+    other = torch.cat([v[:, :half], v[:, half:] + 100], 1)
+    for dtype in {torch.float32, machine.dtype}:
+        a, b = (attend(q.to(dtype), k.to(dtype), values.to(dtype))[:, :half] for values in (v, other))
+        fault = f"attention in {dtype} on {machine.device} sees later tokens"
+        cli.require(torch.allclose(a, b, atol=0.01), f"{fault}; update torch, or use another --dtype or --device")
