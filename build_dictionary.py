@@ -3,7 +3,7 @@
     python build_dictionary.py --language=fi --data=PATH --source=voikko --out=fi.json
     python build_dictionary.py --forest=v3
 
-An analyser reads the words of the training split only.
+An analyser reads the words of the training split only, and a treebank's held-out sentences are left out.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lexicon import cli, corpus, english, forests
 from lexicon.analysers import ANALYSERS
-from lexicon.dictionaries import build_for, check_source
+from lexicon.dictionaries import build_for, check_source, sample_of
 from lexicon.wordlists import read_morphynet
 
 language = "en"  # an ISO 639-1 code
@@ -29,11 +29,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.forest == "v3" or not cfg.morphynet, "--morphynet needs --forest=v3")
     ours = cfg.language == "en" and not cfg.source
     cli.require(ours or cfg.forest == "v6", "--forest=v3 is our English; give a MorphyNet file as --source")
-    text: Iterable[str] = corpus.load(cfg.data, cfg.paras, cfg.language)["train"] if cfg.data else []
+    splits = corpus.load(cfg.data, cfg.paras, cfg.language) if cfg.data else {}
+    text: Iterable[str] = splits["train"] if splits else []
+    built: forests.Forest
     if not ours:
         source = check_source(cfg.language, cfg.source)
         cli.require(cfg.data or source not in ANALYSERS, f"{source} reads the words of a corpus; name it with --data")
-        built = build_for(cfg.language, source, text)
+        held_out = list(corpus.held_out(splits)) if splits else []
+        built = build_for(cfg.language, source, text, held_out) | {"built_from": sample_of(source, text, held_out)}
     elif cfg.forest == "v3":
         edges = read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else english.download_morphynet()
         built = english.add_derivation(forests.load(), edges)

@@ -6,26 +6,22 @@ The first arm is the baseline. Any other flag goes to train.py; the preset is sm
 The same command goes on after a kill, and trains only what is missing.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lexicon import cli, config, minimal_pairs, optim, page, pairing, presets, probe, stats, train
-from lexicon.arms import build_model
+from lexicon import cli, config, minimal_pairs, optim, page, presets, probe, stats, train
+from lexicon.arms import build_model, take_settings
 from lexicon.cli import require
 from lexicon.jobs import Job, Runner, count_jobs, estimate_time
-from lexicon.own import take_flags
-from lexicon.pairing import Result
-from lexicon.runs import RESULT
-from lexicon.tuning import TRIALS, TUNING_SEED, search, with_values
+from lexicon.tuning import TRIALS, TUNING_SEED, as_flags, search
 from lexicon.verdict import interval, summarise, worth_of
 
 arms = "bpe-trained,best"  # with commas between: names, .py files or tokenizer.json files; best:rank=8 sets one's flag
 seeds = 3  # runs of each arm; it takes two for a verdict
 first_seed = 0  # the lowest of them
-tune = False  # first give each arm five trials over its table's rate and its vocabulary, on the validation split
+tune = False  # first give each arm up to 12 trials over its rate, vocabulary and decay, on the validation split
 worth = False  # also run the baseline at two and four times the budget, to say how much compute a gain is worth
 pairs = ""  # minimal pairs to score each run on, as in probe.py
 jobs = 0  # runs at once; by default one for each GPU, or else for each core
@@ -41,7 +37,7 @@ def flags_by_arm(names: list[str], rest: list[str]) -> dict[str, list[str]]:
     """Each arm's flags for train.py. Its own settings come last, so that they beat the common ones."""
     found = {}
     for name in names:
-        arm, own = take_flags(name)
+        arm, own = take_settings(name)
         lengths = cli.split_flags(own, [f"--{key}" for key in config.LENGTHS])[0]
         require(not lengths, f"{name}: all arms get the same compute, so give the length once, as --tflops")
         found[name] = [*rest, f"--arm={arm}", *own]
@@ -57,6 +53,12 @@ def find_budget(job: Job) -> float:
     n_steps = optim.count_steps(cfg, len(job.data.streams["train"]), flops)
     require(n_steps < optim.NO_LIMIT, "--schedule=constant has no length of its own; add --tflops")
     return (n_steps * flops + 1) / 1e12  # one more, so that rounding loses no step
+
+
+def had_trials(name: str, job: Job) -> bool:
+    """On this very text."""
+    corpus = "demo" if job.cfg.data == "demo" else presets.TRIED.get(job.meta["corpus"]["train"][:12])
+    return (job.cfg.preset, name, corpus) in presets.TUNED
 
 
 def mean_curve(own: list[Job]) -> list[list[float]]:
@@ -82,37 +84,43 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     # The budget is the baseline's.
     runner = Runner(Path(cfg.out, "runs"), cfg.jobs or count_jobs(train.configure(rest)))
     budget = find_budget(runner.plan(flags_by_arm(names, rest)[names[0]]))
+    as_tuned = not cli.split_flags(rest, [f"--{key}" for key in presets.STUDY])[0]  # no flag changes the method
     rest = cli.split_flags(rest, [f"--{key}" for key in config.LENGTHS])[1]
     flags = flags_by_arm(names, [*rest, f"--tflops={budget}"])
 
+    tuning: dict[str, dict[str, Any]] = {}
+
     def plan(name: str, multiple: int = 1) -> list[Job]:
-        return [runner.plan([*flags[name], f"--tflops={budget * multiple}", f"--seed={seed}"]) for seed in all_seeds]
+        found = tuning.get(name, {})
+        keys = ["table_lr", "vocab"] + (["weight_decay"] if multiple == 1 else [])  # a longer run wants another decay
+        own = [*flags[name], *as_flags({key: found[key] for key in keys if key in found})]
+        return [runner.plan([*own, f"--tflops={budget * multiple}", f"--seed={seed}"]) for seed in all_seeds]
 
     def plan_all() -> tuple[dict[str, list[Job]], dict[int, list[Job]]]:
         return {name: plan(name) for name in names}, {n: plan(names[0], n) for n in BUDGETS if cfg.worth}
 
     planned, longer = plan_all()
+    texts = {cli.digest(own[0].meta["corpus"]) for own in planned.values()}
+    require(len(texts) == 1, "the arms' settings give them different texts; give --language once, for all")
     more = [job for own in longer.values() for job in own]
     estimate_time(planned | {names[0]: planned[names[0]] + more}, TRIALS if cfg.tune else 0, runner.n_jobs)
-    tuning = search(runner, flags) if cfg.tune else {}
-    if tuning:
-        flags = {name: with_values(flags[name], found["table_lr"], found["vocab"]) for name, found in tuning.items()}
+    if cfg.tune:
+        tuning = search(runner, flags)
         planned, longer = plan_all()
     by_seed = [job for same_seed in zip(*planned.values(), *longer.values(), strict=True) for job in same_seed]
     list(runner.finish(by_seed))
 
-    def results(own: list[Job]) -> list[Result]:
-        return [pairing.load(job.folder / RESULT) for job in own]
-
-    runs = {name: results(own) for name, own in planned.items()}
+    runs = {name: [job.result() for job in own] for name, own in planned.items()}
     curve: dict[float, float] = {}
     for multiple, own_jobs in ({1: planned[names[0]]} | longer).items():
-        curve[multiple] = fmean(run["bits_per_char"] for run in results(own_jobs))
+        curve[multiple] = fmean(job.result()["bits_per_char"] for job in own_jobs)
     rows = {}
     for name, own_jobs in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
-        ran = own_jobs[0].cfg
-        row["tuned"] = cfg.tune or (ran.preset, name, ran.language) in presets.TUNED
+        row |= {
+            "tokenizer": own_jobs[0].arm.tokenizer,
+            "tuned": cfg.tune or (as_tuned and had_trials(name, own_jobs[0])),
+        }
         row |= {"curve": mean_curve(own_jobs), "runs": [job.folder.as_posix() for job in own_jobs]}
         if tuning:
             row["tuning"] = tuning[name]
@@ -126,10 +134,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             row["accuracy_interval"] = interval(gap)
 
     answer = {"format": FORMAT, "baseline": names[0], "seeds": list(all_seeds), "tflops": budget, "flags": rest}
-    answer |= {"baseline_by_budget": curve, "arms": rows}
-    cli.write_text(Path(cfg.out, "compare.json"), json.dumps(answer, indent=1) + "\n")
-    cli.write_text(Path(cfg.out, "compare.csv"), page.as_csv(rows))
-    page.plot(rows, Path(cfg.out))
+    answer |= {"corpus_sha256": by_seed[0].meta["corpus"], "baseline_by_budget": curve, "arms": rows}
+    page.write(answer, Path(cfg.out))
     page.print_table(rows)
     cli.hint(f"wrote compare.json, .csv, .png and .pdf in {cfg.out}")
     return answer

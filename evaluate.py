@@ -4,11 +4,9 @@ python evaluate.py runs/my-run --data=book.txt
 """
 
 import hashlib
-import io
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,7 @@ arm = ""  # the run's Python file again, if it defines a tokenizer
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 
-def choose_text(name: str, part: str, meta: Mapping[str, Any] | None = None) -> corpus.Text:
+def choose_text(name: str, part: str, meta: Mapping[str, Any] | None = None, folder: str = "") -> corpus.Text:
     """A split of the corpus `name`, or of the run's own. Never its training text, unless `part` asks for that."""
     config: dict[str, Any] = meta["config"] if meta else {"data": "", "paras": None, "language": "en"}
     cli.require(
@@ -53,7 +51,7 @@ def choose_text(name: str, part: str, meta: Mapping[str, Any] | None = None) -> 
     text = corpus.measure(found[part]) if part in found else corpus.three_splits(found, name, None)[part]
     cli.require(text.paragraphs, f"{name} is empty; give --data some text, a paragraph a line")
     if meta and part != "train" and text.sha256 != meta["corpus"].get(part):
-        count, share = seen_in_training(text, meta)
+        count, share = runs.seen_in_training(text, Path(folder), meta)
         seen = f"{count:,} of these paragraphs ({share:.1%} of the characters) stand in the run's training text"
         cli.require(share <= 0.5 or asked, f"{seen}; to score them all the same, add --split={part}")
         if count:
@@ -70,16 +68,6 @@ def begins_with(source: corpus.Source, sha256: str) -> bool:
     return False
 
 
-def seen_in_training(text: corpus.Text, meta: Mapping[str, Any]) -> tuple[int, float]:
-    """The overlap with a run's training text, where that is still at hand."""
-    if meta["config"]["data"] == "demo" or Path(meta["config"]["data"]).exists():
-        with suppress(cli.InputError), redirect_stderr(io.StringIO()):
-            train = runs.own_corpus(meta)["train"]
-            if train.sha256 == meta["corpus"]["train"]:
-                return corpus.overlap(text, train)
-    return 0, 0.0
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(0 <= cfg.adapt_lr < math.inf, "--adapt_lr must be 0 or more, and finite")
@@ -92,11 +80,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             tokenizer = model.tokenizer(list(islice(text, 20)), machine)
         else:
             model, tokenizer, meta = runs.load_model(cfg.folder, cfg.arm)
-            text = choose_text(cfg.data, cfg.split, meta)
+            text = choose_text(cfg.data, cfg.split, meta, cfg.folder)
             check_causal(model.to(machine.device), machine)
         shards.write(Path(scratch), "text", map(tokenizer.encode_paragraph, text), tokenizer.vocab_size)
         tokens = shards.Stream(Path(scratch), "text")
         bits = total_bits(model, tokens, tokenizer.separator, machine)
+        cli.require(math.isfinite(bits), f"the model in {cfg.folder} gives NaN or infinite scores")
         if machine.rank == 0:
             print(f"{text.paragraphs:,} paragraphs  {text.chars:,} characters  {len(tokens):,} tokens")
             print(f"bits/char {bits / text.chars:.4f}  bits/byte {bits / text.bytes:.4f}", flush=True)

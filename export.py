@@ -60,7 +60,9 @@ def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
     ids = {"bos_token_id": tokenizer.separator, "eos_token_id": tokenizer.separator}
     ids["pad_token_id"] = tokenizer.pieces.index(BYTES[255])
     config |= ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": True}
-    generation = ids | {"max_length": model.config.block_size}  # the stock models do not slide their window
+    generation: Json = ids | {"max_length": model.config.block_size}  # the stock models do not slide their window
+    if tokenizer.operators:  # one would rewrite the prompt's last word
+        generation["begin_suppress_tokens"] = sorted(tokenizer.operators)
     contents |= as_files({"config.json": config, "generation_config.json": generation})
     tensors = {name: value.detach().contiguous().clone() for name, value in weights.items()}
     return contents | {"model.safetensors": save(tensors, {"format": "pt"})}
@@ -76,11 +78,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     contents = files(model, tokenizer)
     with cli.new_folder(Path(cfg.out)) as folder:
         for name, content in contents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
     family = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3"
     print(f"{cfg.out}: a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
     if isinstance(tokenizer, MorphTokenizer):
-        cli.hint("its tokenizer is the code in that folder, so load it with trust_remote_code=True")
+        cli.hint("its tokenizer and its generate() are code in that folder, so load both with trust_remote_code=True")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class GPT(nn.Module):
 
     def table(self) -> Tensor:
         if isinstance(self.embedding, ComputedEmbedding):
-            return self.embedding.latest.get(self.embedding)
+            return self.embedding.table()
         return self.embedding.weight  # [V, d]
 
     def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class ComputedEmbedding(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layout = Layout()
-        self.latest = Latest()
+        self.handover = Handover()
 
     def table(self) -> Tensor:
         """The [V, d] matrix that both the input and the head use."""
@@ -205,7 +205,7 @@ class ComputedEmbedding(nn.Module):
         return list(self.parameters())
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.latest.get(self, leave=True))  # for a TiedHead to take
+        return F.embedding(ids, self.handover.leave(self))
 
     def fold(self) -> nn.Embedding:
         """A plain embedding with today's values and no operator left in it."""
@@ -234,10 +234,10 @@ class TiedHead(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.embedding.latest.get(self.embedding)
+        return self.embedding.table()
 
     def forward(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.weight)  # [..., V]
+        return F.linear(h, self.embedding.handover.take(self.embedding))  # [..., V]
 
 
 def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
@@ -283,7 +283,7 @@ class AffineEmbedding(ComputedEmbedding):
 
     @property
     def weight(self) -> Tensor:
-        return self.latest.get(self)  # for code that expects an nn.Embedding
+        return self.table()  # for code that expects an nn.Embedding
 
     def vector_parameters(self) -> list[nn.Parameter]:
         return [self.E] if self.d is None else [self.E, self.d]
@@ -393,7 +393,7 @@ class FactoredEmbedding(ComputedEmbedding):
 
     @property
     def weight(self) -> Tensor:
-        return self.latest.get(self)  # for code that expects an nn.Embedding
+        return self.table()  # for code that expects an nn.Embedding
 
     def vector_parameters(self) -> list[nn.Parameter]:
         return [self.E]
@@ -419,7 +419,8 @@ class FactoredEmbedding(ComputedEmbedding):
             raise ValueError(f"unknown part in {without}; choose from {', '.join(PARTS)}")
         strings = token_strings(tokens)
         shapes = [shape_of(token) for token in strings]
-        bare = [entry_of(token) for token in strings]  # " Walked" and "walked" are one word
+        lowered = str.maketrans(forest.get("cases", {}))  # the capitals that the text lowers otherwise than Python does
+        bare = [entry_of(token.translate(lowered)) for token in strings]  # " Walked" and "walked" are one word
         words, links = find_links(list(dict.fromkeys(bare)), forest)
         tied = links if shuffle_seed is None else shuffle_roots(words, links, shuffle_seed)
         number = {word: i for i, word in enumerate(words)}
@@ -573,7 +574,8 @@ def find_links(tokens: Sequence[str], forest: Forest) -> tuple[list[str], Links]
     """Link " Walked" to " Walk", keeping space and case. Returns the tokens, then the parents that they lack."""
     if forest and "parent" not in forest:
         raise ValueError('a forest is {"parent": {"walked": ["verb.past", "walk"]}}, or {} for none')
-    entries = forest.get("parent", {})
+    entries, cases = forest.get("parent", {}), forest.get("cases", {})
+    lowered, raised = str.maketrans(cases), str.maketrans({small: capital for capital, small in cases.items()})
     words = list(tokens)
     number: dict[str, int] = {}
     for i, word in enumerate(words):
@@ -582,10 +584,12 @@ def find_links(tokens: Sequence[str], forest: Forest) -> tuple[list[str], Links]
     taken = set()
     for i, word in enumerate(words):  # grows as it goes, so that a chain is followed to its root
         space, case = shape_of(word)
-        if entry_of(word) not in entries or not case:
+        entry = entry_of(word.translate(lowered))
+        if entry not in entries or not case:
             continue
-        slot, lemma = entries[entry_of(word)]
-        parent = space + CASES[case](lemma)
+        slot, lemma = entries[entry]
+        n_capitals = {"lower": 0, "capitalize": 1, "upper": len(lemma)}[case]
+        parent = space + CASES[case](lemma[:n_capitals].translate(raised) + lemma[n_capitals:])
         if not unicodedata.is_normalized("NFC", word):
             parent = unicodedata.normalize("NFD", parent)  # as the text has it
         if parent == word:
@@ -714,6 +718,11 @@ class HeadLoss(torch.autograd.Function):
         scale = grad / real.sum().clamp(min=1)
         return scale * grad_h, scale * grad_table, None, None
 
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, *inputs: Any) -> tuple:
+        outputs = [HeadLoss.apply(*own) for own in one_by_one(inputs, in_dims, info.batch_size)]
+        return tuple(torch.stack(parts) for parts in zip(*outputs, strict=True)), (0, 0, 0)
+
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Overwrite the logits with p. Returns p, total and each row's logsumexp, where the softmax is p / total."""
@@ -745,6 +754,16 @@ class BagSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return BagSum.apply(grad.contiguous(), *ctx.saved_tensors), *[None] * 6
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, *inputs: Any) -> tuple:
+        return torch.stack([BagSum.apply(*own) for own in one_by_one(inputs, in_dims, info.batch_size)]), 0
+
+
+def one_by_one(inputs: tuple, in_dims: tuple, size: int) -> Iterator[list]:
+    """The inputs of each example under torch.vmap."""
+    for i in range(size):
+        yield [x if dim is None else x.select(dim, i) for x, dim in zip(inputs, in_dims, strict=True)]
 
 
 def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
@@ -783,28 +802,29 @@ class Layout(dict[str, Tensor]):
             self[name] = stored.to(value, copy=True)
 
 
-class Latest:
-    """The table that was built last, so that a step, or a whole generation, builds it once."""
+class Handover:
+    """The table that the input has built in training, for a TiedHead to take, so that a step builds it once."""
 
     def __init__(self) -> None:
         self.table: Tensor | None = None
         self.state: list[Any] = []
 
     def __reduce__(self) -> tuple:
-        return Latest, ()  # a copy of the model starts with none
+        return Handover, ()  # a copy of the model starts with none
 
-    def get(self, embedding: Any, leave: bool = False) -> Tensor:
-        """A table with a gradient serves one backward pass: the input leaves a new one, and the head takes it."""
-        training = torch.is_grad_enabled()
-        if torch.compiler.is_compiling() or (training and not leave and self.table is None):
-            return embedding.table()
-        state: list[Any] = [training, torch.is_inference_mode_enabled(), embedding.training]
-        for p in embedding.parameters():
-            state += [id(p), p._version, p.device, product_dtype(p)]
-            if not training and not p.is_meta:  # a write to `.data` leaves the version as it was, so look as well
-                state.append(p.flatten()[:: p.numel() // 256 + 1].tolist())
-        table = self.table
-        if table is None or state != self.state or (training and leave):
-            table = embedding.table()
-        self.table, self.state = (table if leave or not training else None), state
+    def leave(self, embedding: ComputedEmbedding) -> Tensor:
+        table = embedding.table()
+        if not torch.compiler.is_compiling():
+            self.table, self.state = (table if table.requires_grad else None), state_of(embedding)
         return table
+
+    def take(self, embedding: ComputedEmbedding) -> Tensor:
+        if torch.compiler.is_compiling():
+            return embedding.table()
+        table, self.table = self.table, None  # it serves one backward pass
+        return table if table is not None and self.state == state_of(embedding) else embedding.table()
+
+
+def state_of(embedding: nn.Module) -> list[Any]:
+    versions = [(id(p), p._version, p.device, product_dtype(p)) for p in embedding.parameters() if not p.is_inference()]
+    return [torch.is_grad_enabled(), embedding.training, *versions]

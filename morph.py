@@ -20,21 +20,21 @@ import unicodedata
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import regex
 
-FORMAT = 1
+FORMAT = 2  # in format 1 an apostrophe ends a word, and there are no learned cases
 ESCAPE, FIRST_OPERATOR, MAX_SLOTS = "\ue000", 0xE001, 1022
 CAPITAL = "\ue3ff"  # `Talo` is written as this, a space and `talo`
 RESERVED = r"\ue000-\ue3ff"  # the escape and the operators. Where a text has one itself, the escape is put before it
-WORD = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]*"  # with its marks and its zero-width joiners
+CURLY = "\u2019"  # the other apostrophe. A dictionary has the straight one
+LETTERS = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]*"  # with their marks and their zero-width joiners
+WORD = rf"{LETTERS}(?:['{CURLY}]{LETTERS})*"
 WORDS = regex.compile(WORD)
-TO_SPLIT = regex.compile(rf"({WORD}|[{RESERVED}])")
-TO_JOIN = regex.compile(rf"((?:\ue3ff )?{WORD}[\ue001-\ue3fe]?|\ue000[{RESERVED}]|[{RESERVED}])")
 OPERATOR = regex.compile(rf"([{RESERVED}])")
 LONGEST_WORD = 64
 ENDING, START = 6, 3  # the letters of a lemma that a rule may look at
@@ -46,6 +46,8 @@ RARE = 20  # a word that the dictionary lacks is read like a new one, unless the
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
 Links = dict[str, tuple[str, str]]  # form -> (slot, lemma)
+Cases = Mapping[str, str]  # a capital -> its small letter, where a text pairs them otherwise than Python does
+USUAL: Cases = {}
 
 
 class Change(NamedTuple):
@@ -74,27 +76,52 @@ def shared_start(a: str, b: str) -> int:
     return size
 
 
-def lower(word: str) -> str:
+def lower(word: str, cases: Cases = USUAL) -> str:
     """In lower case, a letter for a letter. Python's own makes two of `İ`."""
+    for capital, small in cases.items():
+        word = word.replace(capital, small)
     lowered = word.lower()
     return lowered if len(lowered) == len(word) else "".join(letter.lower()[0] for letter in word)
 
 
-def capitalised(word: str) -> str:
-    return word[0].upper() + word[1:]
+def upper(word: str, cases: Cases) -> str:
+    for capital, small in cases.items():
+        word = word.replace(small, capital)
+    return word.upper()
 
 
-def recase(word: str, like: str) -> str:
+def capitalised(word: str, cases: Cases) -> str:
+    return upper(word[0], cases) + word[1:]
+
+
+def recase(word: str, like: str, cases: Cases) -> str:
     """A word in the case of another. The letters that they share at the start are copied, whatever the script."""
-    if lower(like) == like:
+    if lower(like, cases) == like:
         return word
-    size = shared_start(word, lower(like))
+    size = shared_start(word, lower(like, cases))
     rest = word[size:]
     if like.isupper() and len(like) > 1:
-        rest = rest.upper()
+        rest = upper(rest, cases)
     elif size == 0 and like[0].isupper():
-        rest = rest.capitalize()
+        rest = (capitalised(rest, cases) if cases else rest).capitalize()
     return like[:size] + rest
+
+
+def learn_cases(words: Collection[str]) -> dict[str, str]:
+    """Pair each capital with the small letter that starts the same words. In Turkish, that of `I` has no dot."""
+    letters = set("".join(words))
+    smalls = [letter for letter in letters if letter.islower()]
+    options = {c: [s for s in smalls if s.upper() == c or s == lower(c)] for c in letters if c.isupper()}
+    votes = Counter((word[0], s) for word in words for s in options.get(word[0], ()) if s + word[1:] in words)
+    pairs = [(capital, small) for capital in options for small in options[capital]]
+    usual = {(capital, small) for capital, small in pairs if (capital.lower(), small.upper()) == (small, capital)}
+    chosen: dict[str, str] = {}
+    for capital, small in sorted(
+        pairs, key=lambda pair: (-votes[pair], len(options[pair[0]]), pair not in usual, pair)
+    ):
+        if capital not in chosen and small not in chosen.values():
+            chosen[capital] = small
+    return dict(sorted(chosen.items() - usual))
 
 
 def learn_rules(examples: Iterable[tuple[str, str, str]], reach: int) -> Rules:
@@ -174,8 +201,13 @@ class Morph:
     analogies: Rules  # a word's ending -> [the letters to cut, the lemma's ending and an operator to add]
     tails: list[str]
     shuffle_seed: int | None = None  # the null: each lemma has a permutation of the operators of its own
+    cases: Cases = field(default_factory=dict)
+    format: int = FORMAT
 
     def __post_init__(self) -> None:
+        word = WORD if self.format > 1 else LETTERS
+        self.to_split = regex.compile(rf"({word}|[{RESERVED}])")
+        self.to_join = regex.compile(rf"((?:\ue3ff )?{word}[\ue001-\ue3fe]?|\ue000[{RESERVED}]|[{RESERVED}])")
         self.operators = [chr(FIRST_OPERATOR + i) for i in range(len(self.slots))]
         self.strides = [n for n in range(1, len(self.slots) + 1) if math.gcd(n, len(self.slots)) == 1]
         self.split_words = Memo(self.split_word, self.readings)
@@ -197,43 +229,43 @@ class Morph:
     # ---- Splitting and joining ----
 
     def split(self, text: str) -> str:
-        parts = TO_SPLIT.split(text)
+        parts = self.to_split.split(text)
         parts[1::2] = map(self.split_words.__getitem__, parts[1::2])
         return "".join(parts)
 
     def join(self, text: str) -> str:
         """An operator that spells no word, as in a sample, is written out: `talo<verb.past>`."""
-        parts = TO_JOIN.split(text)
+        parts = self.to_join.split(text)
         parts[1::2] = map(self.joined_words.__getitem__, parts[1::2])
         return "".join(parts)
 
     def split_word(self, word: str) -> str:
         if is_reserved(word):
             return ESCAPE + word
-        form = lower(word)
+        form = lower(word, self.cases)
         if word == form:
             return self.guess(form)
-        if word == capitalised(form):
+        if word == capitalised(form, self.cases):
             return f"{CAPITAL} {self.split_words[form]}"
         if self.split_words[form] == form:
             return word
-        # `TALOSSA`, or a capital that upper() does not give, as in `İnsanlar`: the lemma keeps the word's case.
+        # `TALOSSA`, or a capital that its small letter does not give back: the lemma keeps the word's case.
         lemma, operator, tail = OPERATOR.split(self.split_words[form])
-        written = recase(lemma, like=word) + operator + word[len(word) - len(tail) :]
+        written = recase(lemma, word, self.cases) + operator + word[len(word) - len(tail) :]
         return written if self.join(written) == word else word
 
     def join_word(self, written: str) -> str:
         if written[0] == CAPITAL:
-            return capitalised(self.joined_words[written[2:]]) if written[2:] else "<capital>"
+            return capitalised(self.joined_words[written[2:]], self.cases) if written[2:] else "<capital>"
         lemma, last = written[:-1], written[-1]
         if lemma == ESCAPE:
             return last
         if not 0 <= ord(last) - FIRST_OPERATOR < len(self.slots):
             return written
-        lowered = lower(lemma)
+        lowered = lower(lemma, self.cases)
         slot = self.slot_of(lowered, last)
         form = self.spell(lowered, slot) if lemma else None
-        return recase(form, like=lemma) if form else f"{lemma}<{self.slots[slot]}>"
+        return recase(form, lemma, self.cases) if form else f"{lemma}<{self.slots[slot]}>"
 
     def spell(self, lemma: str, slot: int) -> str | None:
         if lemma in self.irregular[slot]:
@@ -272,7 +304,7 @@ class Morph:
         cut, add = find_rule(self.analogies, form, FORM_ENDING) or ("", "")
         if add and len(form) - len(cut) >= SHORTEST_STEM:
             lemma, slot = form.removesuffix(cut) + add[:-1], ord(add[-1]) - FIRST_OPERATOR
-            if self.spell(lemma, slot) == form:
+            if self.spell(lemma, slot) == form and WORDS.fullmatch(lemma):  # a cut may end at an apostrophe
                 return lemma + self.operator_of(lemma, slot)
         return None
 
@@ -317,7 +349,9 @@ class Morph:
         """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole."""
         if isinstance(paragraphs, str) or (forest and "parent" not in forest):
             raise ValueError('fit takes a list of paragraphs, and a forest {"parent": {"mice": ["plural", "mouse"]}}')
-        every_word, counts, links = read_words(paragraphs, forest)
+        words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
+        cases = learn_cases(words)
+        every_word, counts, links = read_words(words, forest, cases)
         paradigms = find_paradigms(counts, links, min(max_slots, MAX_SLOTS))
         lemmas: Counter[str] = Counter()
         for form, count in counts.most_common():
@@ -344,6 +378,7 @@ class Morph:
             analogies=learn_analogies(counts, paradigms.values()),
             tails=learn_tails(every_word, {form for forms in paradigms.values() for form in forms.values()}),
             shuffle_seed=shuffle_seed,
+            cases=cases,
         )
         morph.learn_readings(paradigms.values(), links, whole={form for form, _ in counts.most_common(keep)})
         return cls.from_json(morph.to_json())
@@ -365,13 +400,17 @@ class Morph:
     # ---- Storing ----
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT} | {field.name: getattr(self, field.name) for field in fields(self)}
+        names = [own.name for own in fields(self) if own.name != "cases" or self.format > 1]
+        return {name: getattr(self, name) for name in names}
+
+    def __reduce__(self) -> tuple:
+        return Morph.from_json, (self.to_json(),)  # without the words that it has met, so that its pickle never changes
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Morph":
-        if stored["format"] != FORMAT:
+        if stored["format"] > FORMAT:
             raise ValueError(f"it has format {stored['format']}, from a newer release")
-        return cls(*[stored[field.name] for field in fields(cls)])
+        return cls(**{own.name: stored[own.name] for own in fields(cls) if own.name in stored})
 
     def save(self, path: str | Path) -> None:
         Path(path).write_text(json.dumps(self.to_json(), ensure_ascii=False), encoding="utf-8")
@@ -401,28 +440,28 @@ def find_paradigms(counts: Counter[str], links: Links, max_slots: int) -> dict[s
     return paradigms
 
 
-def read_words(paragraphs: Iterable[str], forest: Mapping[str, Any]) -> tuple[list[str], Counter[str], Links]:
+def read_words(words: Counter[str], forest: Mapping[str, Any], cases: Cases) -> tuple[list[str], Counter[str], Links]:
     """A text's words in lower case, the counts of those to learn from, and the dictionary's links for them.
 
     Where a dictionary lists its roots too, the rare words that it does not know are not learned from.
     """
     parent, roots = forest.get("parent", {}), set(forest.get("roots", ()))
-    words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
     composed, decomposed = (sum(unicodedata.is_normalized(kind, word) for word in words) for kind in ("NFC", "NFD"))
     kind: Any = "NFD" if decomposed > composed else "NFC"  # a lemma is spelled as the text would spell it
     counts: Counter[str] = Counter()
     links, known = {}, set()
     for word, count in words.items():
-        form = lower(word)
+        form = lower(word, cases)
         if len(form) > LONGEST_WORD or not is_word(form):
             continue
         counts[form] += count
-        entry, other_entry = unicodedata.normalize("NFC", form), unicodedata.normalize("NFC", word.lower())
-        link = parent.get(entry) or parent.get(other_entry)
-        if link or not roots or entry in roots or other_entry in roots:
+        entry = unicodedata.normalize("NFC", form).replace(CURLY, "'")
+        link = parent.get(entry) or parent.get(form)
+        if link or not roots or entry in roots:
             known.add(form)
         if link:
-            lemma = unicodedata.normalize(kind, lower(link[1]))
+            lemma = unicodedata.normalize(kind, lower(link[1], cases))
+            lemma = lemma.replace("'", CURLY) if CURLY in form else lemma.replace(CURLY, "'")
             if lemma != form and len(lemma) <= LONGEST_WORD and is_word(lemma):
                 links[form] = link[0], lemma
     return list(counts), Counter({form: n for form, n in counts.items() if form in known or n > RARE}), links

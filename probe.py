@@ -60,6 +60,7 @@ def accuracies(folder: str, arm: str, files: dict[str, list[Pair]], machine: Mac
         model, tokenizer, _ = runs.load_model(folder, arm)
         scoring.check_causal(model.to(machine.device), machine)
     score = log_probabilities(model, tokenizer, sentences, machine)
+    cli.require(np.isfinite(list(score.values())).all(), f"the model in {folder} gives NaN or infinite scores")
     points = {}
     for name, found in files.items():
         margins = np.array([score[right] - score[wrong] for right, wrong in found])
@@ -70,7 +71,7 @@ def accuracies(folder: str, arm: str, files: dict[str, list[Pair]], machine: Mac
 
 def kept_accuracies(folder: Path, arm: str, files: dict[str, list[Pair]], device: str) -> dict[str, float]:
     """The same, kept in the run's folder for the next call."""
-    path = folder / f"probe-{cli.digest(files)[:12]}.json"
+    path = folder / f"probe-{cli.digest([files, cli.SOURCES['probe']])[:12]}.json"
     if not path.exists():
         cli.hint(f"probing {folder}")
         found = accuracies(str(folder), arm, files, Machine(hardware.pick_device(device)))

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.tokenizer in FOREST_OF:
         with tempfile.TemporaryDirectory() as scratch:
             choice = cfg.dictionary, cfg.language, cfg.source, Path(scratch)
-            forest = dictionaries.choose(FOREST_OF[cfg.tokenizer], splits["train"], *choice)
+            forest = dictionaries.choose(FOREST_OF[cfg.tokenizer], splits, *choice)
         cli.hint(forests.report_coverage(forest, splits["train"], "the dictionary"))
     dataset.write(folder, splits, fit(cfg.tokenizer, splits["train"], cfg.vocab, forest))
     for split, text in splits.items():

@@ -33,6 +33,7 @@ from lexicon import (
     dictionaries,
     forests,
     hardware,
+    migrate,
     optim,
     runs,
     scoring,
@@ -42,7 +43,6 @@ from lexicon.cli import Config, require
 from lexicon.dataset import Data
 from lexicon.hardware import Machine
 from lexicon.parts import Parts
-from lexicon.tokens import Tokenizer
 
 # what to train, and on what
 arm = "affine"  # bpe-trained, best, affine or another in lexicon/arms.py; or your own .py file or tokenizer.json
@@ -54,7 +54,7 @@ language = "en"  # an ISO 639-1 code: which dictionary an arm gets
 source = ""  # of that dictionary: simplemma, voikko, pymorphy3 or a file; by default ours for en, else simplemma
 dictionary = ""  # a forest file, in place of one from --source
 # the model
-vocab = 16000  # the most tokens, the separator and the 256 bytes included
+vocab = 16000  # the most tokens, the separator and the 256 bytes included; at small and large it follows the text
 rank = 32  # of each operator's U and V
 trunk = "gpt2"  # gpt2, or modern: RMSNorm, rotary positions, normalised queries and keys, SwiGLU, no biases
 n_layer = 6  # transformer blocks
@@ -69,7 +69,7 @@ lr = 6e-4  # AdamW's peak learning rate
 table_lr = 0.0  # the same for the table's vectors; 0 takes --lr
 muon_lr = 0.02  # Muon's peak learning rate
 beta2 = 0.999  # AdamW's decay of the squared gradient
-weight_decay = 0.1  # on every parameter
+weight_decay = 0.1  # on every parameter; at small and large it follows the text, unless --repeat_decay is given
 repeat_decay = 0.0  # more weight decay for each pass that the run makes over its text, up to 0.5 more
 grad_clip = 1.0  # the gradient's largest norm; 0 for no limit
 # the length: --steps, or else --tflops, or else --passes
@@ -99,17 +99,20 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
     with machine.first_goes_first():
         splits = corpus.load(cfg.data, cfg.paras, cfg.language)
         leaks = corpus.count_leaks(splits, refuse=not cfg.resume)
-        data = tokenize(cfg, arm, splits)
+        data = prepare(cfg, arm, splits)
         check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)
     scoring.check_causal(model, machine)
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
-    optimizers = optim.make_optimizers(model, cfg, machine, optim.count_passes(model, cfg, n_tokens))
+    passes = optim.count_passes(model, cfg, n_tokens)
+    optimizers = optim.make_optimizers(model, cfg, machine, passes)
 
     with runs.open_run(cfg, arm, data, model, optimizers, machine) as run:
         run.log(f"\n--- {splits['train'].paragraphs:,} paragraphs ---")
         run.log(f"  {data.tokenizer.kind} tokens {n_tokens:,}")
         run.log(describe_table(model, cfg))
+        if cfg.from_text:
+            run.log(f"  for this text: {' '.join(f'--{key}={vars(cfg)[key]}' for key in cfg.from_text)}")
         if data.forest:
             run.log(f"  dictionary: {describe_dictionary(cfg, data)}")
         run.log(f"  config {json.dumps(vars(cfg))}\n  hardware {json.dumps(machine.describe())}")
@@ -140,7 +143,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             "flops": optim.step_flops(model, cfg) * run.progress.step,
             "hardware": machine.describe(),
         }
-        return run.finish(figures)
+        return run.finish(figures, analyser=data.forest.get("version"))
 
 
 def loop(run: runs.Run, model: GPT, optimizers: list[Optimizer], data: Data, cfg: Config, machine: Machine) -> None:
@@ -238,20 +241,21 @@ def micro_batch_of(cfg: Config, machine: Machine) -> int:
     return cfg.micro_batch or machine.micro_batch(cfg.block_size)
 
 
-def tokenize(cfg: Config, arm: Arm, splits: corpus.Splits) -> Data:
-    """The arm's dictionary if it needs one, its tokenizer, and the splits as ids. All are kept under --cache."""
-    text, cache, forest = splits["train"], Path(cfg.cache), {}
+def prepare(cfg: Config, arm: Arm, splits: corpus.Splits) -> Data:
+    """Text -> dictionary -> tokens, all kept under --cache. This also sets the values in `cfg` that follow the text."""
+    config.choose_vocab(cfg, splits["train"])
+    cache, forest = Path(cfg.cache), {}
     if arm.forest:
-        forest = dictionaries.choose(arm.forest, text, cfg.dictionary, cfg.language, cfg.source, cache)
-    if cfg.resume:  # a run goes on with the tokenizer that it began with, even if today's would differ
-        saved = checkpoint.load(Path(cfg.out))[0]
-        if saved["corpus"] == corpus.hashes(splits) and saved["tokenizer"]["kind"] != "own":
-            make = partial(Tokenizer.from_json, saved["tokenizer"])
-            return dataset.cached(arm.tokenizer, saved["tokenizer"], make, splits, forest, cache)
+        forest = dictionaries.choose(arm.forest, splits, cfg.dictionary, cfg.language, cfg.source, cache)
+    if cfg.resume and (data := migrate.data_of_run(cfg, arm.tokenizer, splits, forest)):
+        return data
     if arm.file and arm.tokenizer in ("own", "json"):
-        make = partial(arm.file.fit, text, cfg.vocab)
-        return dataset.cached(arm.tokenizer, [cfg.vocab, arm.file.digest], make, splits, forest, cache)
-    return dataset.tokenize(arm.tokenizer, splits, cfg.vocab, forest, cfg.seed, cache)
+        make = partial(arm.file.fit, splits["train"], cfg.vocab)
+        data = dataset.cached(arm.tokenizer, [cfg.vocab, arm.file.digest], make, splits, forest, cache)
+    else:
+        data = dataset.tokenize(arm.tokenizer, splits, cfg.vocab, forest, cfg.seed, cache)
+    config.choose_decay(cfg, data)
+    return data
 
 
 def check_size(cfg: Config, data: Data, machine: Machine) -> None:
@@ -285,7 +289,7 @@ def size(module: torch.nn.Module) -> int:
 
 def load_data(cfg: Config) -> Data:
     """The text and the tokens of a config, for a script that trains in a way of its own."""
-    return tokenize(cfg, arms.resolve(cfg.arm), corpus.load(cfg.data, cfg.paras, cfg.language))
+    return prepare(cfg, arms.resolve(cfg.arm), corpus.load(cfg.data, cfg.paras, cfg.language))
 
 
 def configure(argv: Sequence[str] | None) -> Config:

@@ -55,7 +55,12 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
         config, hardware = run["config"], run["hardware"]
         has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
         same_text = row.quarter or run["paragraphs"] == (row.paras or language.paras)
-        if has == wanted and same_text and pairing.departures(run).keys() <= {"tflops"}:
+        if (
+            has == wanted
+            and same_text
+            and pairing.departures(run).keys() <= {"tflops"}
+            and not pairing.has_fixed_sizes(run)
+        ):
             found.append(run)
     return found
 

@@ -29,7 +29,7 @@ from lexicon import (
     runs,
     tokenize_words,
 )
-from lexicon.bpe import GPT2_REPO, GPT2_VOCAB
+from lexicon.bpe import GPT2_REPO, GPT2_REVISION, GPT2_VOCAB
 
 spaces = "bert,gpt2"  # with commas between: bert, gpt2, or the folder of a run
 wordnet = "/usr/share/wordnet"  # the folder of WordNet's data.noun and the rest, as Debian's wordnet-base has it
@@ -70,7 +70,7 @@ def read_space(name: str, cfg: cli.Config) -> dict[str, torch.Tensor]:
         from safetensors import safe_open
 
         tokens = tokenize_words.fit("bpe", [], GPT2_VOCAB).tokens
-        path = downloads.download("model.safetensors", "leave gpt2 out of --spaces", GPT2_REPO)
+        path = downloads.download("model.safetensors", "leave gpt2 out of --spaces", GPT2_REPO, revision=GPT2_REVISION)
         with safe_open(path, "pt") as file:
             table = file.get_tensor("wte.weight")
     else:

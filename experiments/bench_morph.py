@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.rounds > 0, "--rounds must be above 0")
     splits = corpus.load(cfg.data, cfg.paras, cfg.language)
-    forest = dictionaries.choose("v6", splits["train"], "", cfg.language, cfg.source, Path(cfg.cache))
+    forest = dictionaries.choose("v6", splits, "", cfg.language, cfg.source, Path(cfg.cache))
     train, held_out = list(splits["train"]), [*splits["valid"], *splits["test"]]
     print(f"--- {cfg.data}, dictionary from {forest.get('source', 'forest_v6')} ---")
     for text in train[::10], train:

@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(find_spec("lm_eval"), "lm-evaluation-harness is not installed; run pip install '.[harness]'")
     model, tokenizer, meta = runs.load_model(cfg.folder)
-    text = evaluate.choose_text(cfg.data, cfg.split, meta)
+    text = evaluate.choose_text(cfg.data, cfg.split, meta, cfg.folder)
     ids = [i for paragraph in text for i in tokenizer.encode_paragraph(paragraph)]
     with tempfile.TemporaryDirectory() as scratch:
         theirs = ask_harness(cfg.folder, "".join(paragraph + "\n" for paragraph in text), Path(scratch))

@@ -23,7 +23,7 @@ from answer import SOURCE
 from claims import BASELINE, Groups
 from store import REAL
 
-from lexicon import checkpoint, cli, pairing
+from lexicon import arms, checkpoint, cli, pairing
 from lexicon.arms import ARMS
 from lexicon.pairing import Result
 from lexicon.stats import Estimate
@@ -87,6 +87,7 @@ def label(run: Result) -> str:
     """The corpus, the preset, and whatever departs from the preset."""
     config, hardware = run["config"], run["hardware"]
     flags = [f"--{key}={value}" for key, value in pairing.departures(run).items()]
+    flags += ["with the sizes of 0.2.0"] if pairing.has_fixed_sizes(run) else []
     about = f"{Path(config['data']).name} {run['paragraphs']:,}, {' '.join([config['preset'], *flags])}"
     return f"{about} ({hardware['device'].upper()} {hardware['dtype']})"
 
@@ -120,6 +121,24 @@ def name_arms(runs: list[Result]) -> None:
 
     for run, name in zip(runs, tell_apart(runs, name_of, lambda run: run.get("arm_sha256")), strict=True):
         run["arm"] = name
+    newer = [run for run in runs if "code_sha256" in run]
+    for run in [run for run in runs if "code_sha256" not in run and any(replaces(new, run) for new in newer)]:
+        run["arm"] = "{} [0.2.0]{}{}".format(*run["arm"].partition(SOURCE))
+
+
+def replaces(new: Result, old: Result) -> bool:
+    """Whether today's code makes another dictionary or other tokens of the same text than 0.2.0 did."""
+    if (
+        new["corpus_sha256"] != old["corpus_sha256"]
+        or new["arm"].partition(SOURCE)[2] != old["arm"].partition(SOURCE)[2]
+    ):
+        return False
+    same_forest = arms.row(new["config"]["arm"]).forest == arms.row(old["config"]["arm"]).forest
+    same_size = (
+        new["arm"] == old["arm"] and new["config"]["vocab"] == old["config"]["vocab"] and new["seed"] == old["seed"]
+    )
+    other_tokens = old.get("tokens_sha256", new["tokens_sha256"]) != new["tokens_sha256"]
+    return (same_forest and new["dictionary_sha256"] != old["dictionary_sha256"]) or (same_size and other_tokens)
 
 
 def pairs_among(names: Collection[str]) -> list[tuple[str, str]]:

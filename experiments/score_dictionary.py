@@ -7,7 +7,10 @@ python experiments/score_dictionary.py --treebank=fi_tdt-ud-dev.conllu --languag
 from collections.abc import Sequence
 from pathlib import Path
 
+from lexicon.morph import USUAL, Cases
+
 from lexicon import cli, dictionaries, english, forests, readers
+from lexicon.wordlists import plain_lemma
 
 treebank = ""  # a CoNLL-U file. Slots are scored only where its XPOS column has Penn tags
 dictionary = ""  # by default dictionary/forest_v6.json
@@ -17,14 +20,14 @@ source = ""  # the analyser for that
 SLOT = {tag: slot for tags in english.SLOTS.values() for tag, slot in tags.items()}
 
 
-def score(path: Path, parent: dict[str, list[str]], penn: bool = True) -> dict[str, float]:
+def score(path: Path, parent: dict[str, list[str]], penn: bool = True, cases: Cases = USUAL) -> dict[str, float]:
     """Over alphabetic tokens that are not proper nouns. A link is right if it leads to the token's lemma."""
     linked = right = inflected = found = slotted = 0
     for line in readers.read_lines(path):
         row = line.rstrip("\n").split("\t")
         if len(row) != 10 or not row[0].isdigit() or not row[1].isalpha() or row[3] == "PROPN":
             continue
-        form, lemma, tag = forests.entry(row[1]), forests.entry(row[2].replace("#", "")), row[4]
+        form, lemma, tag = forests.entry(row[1], cases), forests.entry(plain_lemma(row[2]), cases), row[4]
         slot, root = parent.get(form, (None, None))
         linked += root is not None
         right += root == lemma
@@ -49,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         source = dictionaries.check_source(cfg.language, cfg.source)
         forest = dictionaries.build_for(cfg.language, source, readers.read([path]))
-    for name, value in score(path, forest["parent"], penn=ours and "language" not in forest).items():
+    penn = ours and "language" not in forest
+    for name, value in score(path, forest["parent"], penn, forest.get("cases", USUAL)).items():
         print(f"{value:.4f}  {name}")
 
 

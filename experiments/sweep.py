@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(all(map(str.isdecimal, cfg.paras.split(","))), "--paras takes whole numbers with commas between")
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
     cli.require(not cli.split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
-    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(Path(cfg.runs), cfg.jobs)
+    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(Path(cfg.runs), cfg.jobs, any_code=True)
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):

@@ -3,15 +3,18 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
+from importlib.metadata import version
 
 import regex
 
 from lexicon import cli, morph
-from lexicon.forests import entry
+from lexicon.forests import Spelling, entry
 from lexicon.wordlists import Reading, Readings
 
 Analyser = Callable[[str], list[Reading]]
 BETTER = {"fi": "voikko", "ru": "pymorphy3"}  # than simplemma, since they give features. Each knows one language
+PACKAGES = {"simplemma": ["simplemma"], "voikko": ["libvoikko"], "pymorphy3": ["pymorphy3", "pymorphy3-dicts-ru"]}
+NEED_NONE = "bpe-trained, best-nodict, morph-nodict or unigram"  # arms that need no dictionary
 SIMPLEMMA_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}  # where ISO 639-1 has another
 VOIKKO_PARTICLES = "seikkasana", "sidesana", "suhdesana"  # adverbs, conjunctions and adpositions
 VOIKKO_FEATURES = "SIJAMUOTO NUMBER PERSON MOOD TENSE NEGATIVE COMPARISON POSSESSIVE FOCUS KYSYMYSLIITE"
@@ -24,7 +27,8 @@ def simplemma_for(language: str, words: Counter[str]) -> Analyser:
     try:
         simplemma.is_known("a", lang=code)
     except ValueError as error:
-        advice = "give an ISO 639-1 code such as fi, or a UniMorph, MorphyNet or CoNLL-U file as --source"
+        advice = f"use an arm that needs no dictionary ({NEED_NONE}), "
+        advice += "or give a UniMorph, MorphyNet or CoNLL-U file as --source"
         raise cli.InputError(f"simplemma has no --language={language}; {advice}") from error
 
     def analyse(word: str) -> list[Reading]:
@@ -87,14 +91,37 @@ def pymorphy3_for(language: str, words: Counter[str]) -> Analyser:
 ANALYSERS = {"simplemma": simplemma_for, "voikko": voikko_for, "pymorphy3": pymorphy3_for}
 
 
-def analyse_words(language: str, source: str, words: Counter[str]) -> Readings:
+def version_of(source: str) -> str:
+    """Of an analyser and its data. Two versions can disagree on many words."""
+    try:
+        found = ", ".join(f"{package} {version(package)}" for package in PACKAGES[source])
+        if source == "voikko":  # whose library and dictionary come from the system
+            from libvoikko import Voikko
+
+            found += f", Voikko {Voikko.getVersion()}, {', '.join(own.description for own in Voikko.listDicts())}"
+    except (ImportError, OSError):
+        return "not installed"  # the analyser says how to install it
+    return found
+
+
+def ways_to_ask(word: str, entry: str) -> list[str]:
+    """An analyser may know only one of the apostrophes, and it lowers a capital as Python does."""
+    word = unicodedata.normalize("NFC", word)
+    straight = word.replace(morph.CURLY, "'")
+    first = straight if unicodedata.normalize("NFC", straight.lower()) == entry else entry
+    return list(dict.fromkeys([first, first.replace("'", morph.CURLY), word]))
+
+
+def analyse_words(language: str, source: str, words: Counter[str], spelling: Spelling) -> Readings:
     if source != "simplemma":
         cli.require(BETTER.get(language) == source, f"{source} does not know --language={language}; use simplemma")
-    analyse, is_word = ANALYSERS[source](language, words), regex.compile(morph.WORD).fullmatch
+    analyse, is_word = ANALYSERS[source](language, words), regex.compile(spelling.pattern).fullmatch
     found: Readings = {}
     for word, _ in words.most_common():
-        if not found.get(entry(word)) and len(word) <= morph.LONGEST_WORD:
-            readings = [r._replace(lemma=entry(r.lemma)) for r in analyse(unicodedata.normalize("NFC", word))]
+        form = spelling.entry(word)
+        if form not in found and len(word) <= morph.LONGEST_WORD:
+            known = next(filter(None, map(analyse, ways_to_ask(word, form))), [])
+            readings = [reading._replace(lemma=spelling.entry(reading.lemma)) for reading in known]
             if readings := [reading for reading in readings if is_word(reading.lemma)]:
-                found[entry(word)] = readings
+                found[form] = readings
     return found

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from lexicon import bert, own
-from lexicon.cli import Config, require
+from lexicon import bert, own, presets
+from lexicon.cli import Config, InputError, require
 from lexicon.dataset import Data
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding, free_embedding
 from lexicon.own import OwnArm, Table
 from lexicon.presets import trunk_of
+from lexicon.tokens import LEX
 
 # ---- Tables ----
 
@@ -85,6 +86,7 @@ ARMS = {
     "unigram": Arm("unigram", like="bpe-trained"),
     "morfessor": Arm("morfessor", like="bpe-trained"),
 }
+OF_A_DICTIONARY = {"language", "source", "dictionary"}  # the flags that choose one
 OF_A_FILE = Arm("bpe-trained", like="bpe-trained")  # what a user's file leaves out
 
 
@@ -100,6 +102,30 @@ def kin(name: str) -> list[str]:
     """The arms whose tuned values an arm has: the furthest first, and itself last."""
     like = row(name).like
     return [*kin(like), name] if like else [name]
+
+
+def sizes_of(name: str) -> presets.Sizes:
+    """How an arm's vocabulary and decay follow the text."""
+    if row(name).tokenizer in ("word", *LEX):
+        return presets.WORDS
+    return presets.SHARED if "best-nodict" in kin(name) else presets.FREE
+
+
+def unused_flags(name: str) -> set[str]:
+    """The flags that do nothing for an arm."""
+    arm = row(name)
+    has_rank = getattr(arm.table, "func", arm.table) in (affine, factored) and name not in ("translate", "best-noops")
+    unused = set() if has_rank else {"rank"}
+    unused |= set() if arm.forest else OF_A_DICTIONARY
+    return unused | ({"vocab"} if name.endswith(".json") else set())
+
+
+def take_settings(arm: str) -> tuple[str, list[str]]:
+    """`best:rank=8` is the arm `best`, and a flag for it alone. A setting that would do nothing is a mistake."""
+    name, flags = own.take_flags(arm)
+    for key in unused_flags(name) & own.split_settings(arm)[1].keys() - own.split_settings(name)[1].keys():
+        raise InputError(f"{key} has no effect on {name}; leave that setting out")
+    return name, flags
 
 
 def resolve(name: str) -> Arm:

@@ -15,7 +15,7 @@ from lexicon.cli import InputError
 from lexicon.downloads import download
 from lexicon.model import STD
 
-BERT = "distilbert/distilbert-base-uncased"
+BERT, REVISION = "distilbert/distilbert-base-uncased", "12040accade4e8a0f71eabdb258fecc2e7e948be"
 MOST, FEWEST = 16, 3  # sentences for one token
 MAX_SENTENCE = 500  # characters, so that BERT's 512 pieces always suffice for Latin text; a longer sentence is cut
 SENTENCE = regex.compile(rf"(?:.{{1,{MAX_SENTENCE}}}?(?:[.!?](?=\s)|$)|.{{1,{MAX_SENTENCE}}})")
@@ -46,7 +46,7 @@ def load_bert() -> tuple[Any, Any]:
         raise InputError("BERT's vectors need transformers; run pip install '.[experiments]'") from error
     transformers.logging.set_verbosity_error()
     names = "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"
-    folder, *_ = (download(name, "the proto arms need it once", BERT).parent for name in names)
+    folder, *_ = (download(name, "the proto arms need it once", BERT, revision=REVISION).parent for name in names)
     return transformers.AutoTokenizer.from_pretrained(folder), transformers.AutoModel.from_pretrained(folder)
 
 

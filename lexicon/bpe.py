@@ -9,7 +9,8 @@ from lexicon import cli
 from lexicon.downloads import download
 from lexicon.tokens import SURROGATES
 
-GPT2_REPO, GPT2_VOCAB = "openai-community/gpt2", 50257
+GPT2_REPO, GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+GPT2_VOCAB = 50257
 
 
 def fit_bpe(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
@@ -25,6 +26,8 @@ def fit_gpt2(paragraphs: Iterable[str], size: int, pattern: str) -> list[bytes]:
     """GPT-2's first ranks. A merge comes after its parts, so any prefix of them is a BPE too."""
     cli.require(size < GPT2_VOCAB, f"GPT-2 has {GPT2_VOCAB:,} tokens; lower --vocab")
     advice = "use bpe-trained, which needs no download"
-    merges, encoder = (str(download(name, advice, GPT2_REPO)) for name in ("merges.txt", "vocab.json"))
+    merges, encoder = (
+        str(download(name, advice, GPT2_REPO, revision=GPT2_REVISION)) for name in ("merges.txt", "vocab.json")
+    )
     ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, encoder)
     return sorted(ranks, key=ranks.__getitem__)[:size]

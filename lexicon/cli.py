@@ -138,22 +138,30 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def source_code(*modules: str) -> list[str]:
-    """Of some modules of ours. What they make is cached under a digest of it, so that an edit makes it anew."""
-    places = Path(__file__).parent, ROOT
-    paths = [place / f"{module}.py" for module in modules for place in places]
-    return [path.read_text(encoding="utf-8") for path in dict.fromkeys(paths) if path.exists()]
+def read_sources() -> dict[str, str]:
+    """Our modules' text. Of a clone's root, only the files that a run imports: a user's own may stand there too."""
+    paths = [
+        *Path(__file__).parent.glob("*.py"),
+        *(ROOT / f"{name}.py" for name in ("train", "probe", "model", "morph")),
+    ]
+    return {path.stem: path.read_text(encoding="utf-8-sig") for path in sorted(paths)}
+
+
+SOURCES = read_sources()  # as this process imported them. What they make is cached under their digest
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Open a file for writing such that a kill at any moment leaves either its old content or its new."""
-    partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    """Open a file for writing such that a kill, or another writer, leaves one whole content in it."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

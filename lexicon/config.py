@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lexicon import arms, checkpoint, cli, fitting, optim, own, presets, runs
+from lexicon import arms, checkpoint, cli, fitting, optim, presets, runs
 from lexicon.cli import Config, require
+from lexicon.corpus import Text
+from lexicon.dataset import Data
 from lexicon.presets import STUDY, Values
 
 LENGTHS = "steps", "tflops", "passes"  # the first that has a value sets a run's length
+DECAYS = "weight_decay", "repeat_decay"  # giving either leaves the other at the preset's value
 CHOICES = {"trunk": ("gpt2", "modern"), "optimizer": ("adamw", "muon"), "windows": optim.WINDOWS}
 CHOICES |= {"schedule": optim.SCHEDULES}
 MAY_BE_ZERO = {"seed", "repeat_decay", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
@@ -21,7 +24,7 @@ def read_flags(script: Mapping[str, Any], argv: Sequence[str] | None) -> tuple[V
     constants, given = cli.flags(script, argv, kinds=kinds)
     chosen = {key: constants[key] for key in shipped if constants[key] != shipped[key]} | given
     if "arm" in chosen:  # best:rank=8
-        chosen["arm"], own_flags = own.take_flags(chosen["arm"])
+        chosen["arm"], own_flags = arms.take_settings(chosen["arm"])
         chosen |= cli.flags(script, own_flags, kinds=kinds)[1]
     return constants, chosen
 
@@ -33,17 +36,44 @@ def configure(script: Mapping[str, Any], argv: Sequence[str] | None) -> Config:
     if "preset" not in chosen and wanted["data"] == "demo":
         wanted["preset"] = "tiny"
     budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the shape
-    values = wanted | presets.values(wanted["preset"], arms.kin(wanted["arm"]), budget, wanted["language"])
+    values = wanted | presets.values(wanted["preset"], arms.kin(wanted["arm"]), budget)
     if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
         values |= {"steps": None, "tflops": None}
     cfg = Config(**values | chosen)
     cfg.table_lr = cfg.table_lr or cfg.lr
+    cfg.from_text = []  # the values that `choose_vocab` and `choose_decay` go on to set
+    if cfg.preset in presets.FOLLOW_THE_TEXT:
+        cfg.from_text += [] if "vocab" in chosen else ["vocab"]
+        cfg.from_text += [] if chosen.keys() & DECAYS else DECAYS
     if cfg.resume:
         cfg = resumed(cfg, chosen)
     check(cfg)
-    for key in chosen.keys() & unused(cfg):
-        cli.hint(f"warning: --{key} has no effect on this run")
+    for key in sorted(chosen.keys() & unused(cfg)):
+        cli.hint(f"warning: --{key} has no effect on this run of {cfg.arm}")
     return cfg
+
+
+def choose_vocab(cfg: Config, text: Text) -> None:
+    """Unless the user has: the value that was tuned on this very text, or else the one that suits its size."""
+    if not cfg.resume and "vocab" in cfg.from_text:
+        budget = None if cfg.steps else cfg.tflops
+        by_rule = {"vocab": presets.vocab_for(arms.sizes_of(cfg.arm), text.chars, budget)}
+        cfg.vocab = (tuned_on(cfg, text) or by_rule)["vocab"]
+
+
+def choose_decay(cfg: Config, data: Data) -> None:
+    """Likewise. It depends on the passes, and so on the tokens."""
+    if not cfg.resume and "weight_decay" in cfg.from_text:
+        text = data.splits["train"]
+        passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, len(data.streams["train"]))
+        by_rule = {"weight_decay": presets.decay_for(arms.sizes_of(cfg.arm), text.chars, passes), "repeat_decay": 0.0}
+        values = tuned_on(cfg, text) or by_rule
+        cfg.weight_decay, cfg.repeat_decay = values["weight_decay"], values["repeat_decay"]
+
+
+def tuned_on(cfg: Config, text: Text) -> Values | None:
+    corpus = presets.known_corpus(cfg.preset, text.sha256)
+    return presets.values(cfg.preset, arms.kin(cfg.arm), corpus=corpus) if corpus else None
 
 
 def resumed(cfg: Config, chosen: Values) -> Config:
@@ -57,6 +87,7 @@ def resumed(cfg: Config, chosen: Values) -> Config:
     kept = {key: value for key, value in saved.items() if key not in forgotten}
     cfg = Config(**vars(cfg) | kept | chosen | {"out": str(folder)})
     cfg.table_lr = cfg.table_lr or cfg.lr
+    cfg.from_text = saved.get("from_text")  # None for a run from before values followed the text
     return cfg
 
 
@@ -86,4 +117,4 @@ def unused(cfg: Config) -> set[str]:
         found.add("passes")
     if cfg.optimizer != "muon":
         found.add("muon_lr")
-    return found
+    return found | (arms.unused_flags(cfg.arm) - arms.OF_A_DICTIONARY)  # a comparison gives those to all its arms

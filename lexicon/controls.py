@@ -14,8 +14,10 @@ import regex
 from lexicon import cli
 from lexicon.bpe import fit_bpe
 from lexicon.forests import count_words
-from lexicon.morph import WORD, lower
+from lexicon.morph import LETTERS, lower
 from lexicon.tokens import BYTES, Document, Outside, Segmenting, Tokenizer
+
+UNFIT = regex.compile(r"[\p{Cc}\p{Cs}]")  # for SentencePiece: a control character, or half of a character
 
 
 def unigram_scores(paragraphs: Iterable[str], size: int, pattern: str) -> dict[str, float]:
@@ -23,7 +25,7 @@ def unigram_scores(paragraphs: Iterable[str], size: int, pattern: str) -> dict[s
     import sentencepiece
 
     pieces = chain.from_iterable(map(regex.compile(pattern).findall, paragraphs))
-    words = [sys.intern(word[:64]) for word in pieces if word.isprintable()]
+    words = [sys.intern(word[:64]) for word in pieces if not UNFIT.search(word)]
     cli.require(words, "the training text has no words for the unigram model")
     words = words[:: len(words) // 5_000_000 + 1]  # its memory grows with them
     options: dict[str, Any] = dict(normalization_rule_name="identity", character_coverage=1.0)  # the text as it is
@@ -58,7 +60,7 @@ def fit_morfessor(paragraphs: Iterable[str], size: int, pattern: str) -> Tokeniz
         import morfessor
     except ImportError as error:
         raise cli.InputError("the morfessor tokenizer needs Morfessor; run pip install '.[morfessor]'") from error
-    words = count_words(map(lower, paragraphs), WORD)
+    words = count_words(map(lower, paragraphs), LETTERS)
     cli.require(words, "the training text has no words for Morfessor")
     random.seed(0)
     model = morfessor.BaselineModel()

@@ -1,7 +1,7 @@
 """A file, a folder or a download -> paragraphs, in three splits that do not leak into each other."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from lexicon.downloads import WIKITEXT_FILES, read_wikipedia, read_wikitext, wik
 from lexicon.folders import SPLITS, is_our_output, sort_folder, walk
 from lexicon.readers import read
 
+NAMED = "demo", "wikitext", "wikipedia"  # the corpora that are no path
 MAX_HELD_OUT = 1000  # paragraphs each for validation and test, where a corpus does not bring them
 
 Source = Callable[[], Iterator[str]]  # each call reads the paragraphs anew
@@ -52,6 +53,10 @@ def hashes(splits: Splits) -> dict[str, str]:
     return {split: text.sha256 for split, text in splits.items()}
 
 
+def held_out(splits: Splits) -> Iterator[str]:
+    return chain(splits["valid"], splits["test"])
+
+
 def read_demo() -> Iterator[str]:
     """Python's language reference, less the lines that it repeats, which would leak into the held-out text."""
     from pydoc_data.topics import topics
@@ -72,7 +77,7 @@ def wikipedia(language: str) -> dict[str, Source]:
 def sources(data: str, language: str = "en") -> dict[str, Source]:
     """The readers of the corpus's own splits, or the one reader "all" if it has none."""
     path = Path(data).expanduser()
-    if data in ("demo", "wikitext", "wikipedia") and path.exists() and not is_our_output(path):
+    if data in NAMED and path.exists() and not is_our_output(path):
         advice = f"write --data=./{data} for yours, or rename it to get ours"
         require(path.is_dir() and not any(walk(path, set(), [])), f"--data={data} is also a path here; {advice}")
     if data == "demo":
@@ -129,11 +134,14 @@ def load(data: str, paras: int | None = None, language: str = "en") -> Splits:
     return splits
 
 
-def overlap(text: Text, train: Text) -> tuple[int, float]:
-    """How many paragraphs of a text also stand in the training text, and their share of its characters."""
-    own = {hash(paragraph.strip()) for paragraph in text}
-    seen = own.intersection(hash(paragraph.strip()) for paragraph in train)
-    sizes = [len(paragraph) + 1 for paragraph in text if hash(paragraph.strip()) in seen]
+def fingerprint(paragraph: str) -> bytes:
+    return hashlib.blake2b(paragraph.strip().encode(), digest_size=8).digest()
+
+
+def overlap(text: Text, trained_on: Iterable[bytes]) -> tuple[int, float]:
+    """How many paragraphs of a text have one of these fingerprints, and their share of its characters."""
+    seen = set(map(fingerprint, text)).intersection(trained_on)
+    sizes = [len(paragraph) + 1 for paragraph in text if fingerprint(paragraph) in seen]
     return len(sizes), sum(sizes) / text.chars
 
 
@@ -141,7 +149,7 @@ def count_leaks(splits: Splits, refuse: bool = True) -> dict[str, int]:
     """For each held-out split, its paragraphs that also stand in the training text."""
     counts = {}
     for name in "valid", "test":
-        counts[name], share = overlap(splits[name], splits["train"])
+        counts[name], share = overlap(splits[name], map(fingerprint, splits["train"]))
         found = f"{counts[name]:,} of the {splits[name].paragraphs:,} paragraphs of the {name} split"
         found += f" ({share:.1%} of its characters) also stand in the training text"
         require(share <= 0.5 or not refuse, f"{found}; remove the duplicates")

@@ -35,7 +35,8 @@ def cached(
     kind: str, key: object, make: Callable[[], Tokenizer], splits: corpus.Splits, forest: forests.Forest, cache: Path
 ) -> Data:
     """With the tokenizer that `make` gives. The shards are named by the text, our code, and `key` for the rest."""
-    folder = cache / f"{kind}-{cli.digest([key, cli.source_code(*CODE), corpus.hashes(splits)])[:16]}"
+    code = [cli.SOURCES[module] for module in CODE]
+    folder = cache / f"{kind}-{cli.digest([key, code, corpus.hashes(splits)])[:16]}"
     if not folder.exists():
         with filelock.FileLock(cache / f".{folder.name}.lock"):  # of two runs that start together, one waits
             if not folder.exists():

@@ -1,19 +1,23 @@
 """The dictionary that a run gets: ours for English, a file, or one that is built from a source's readings."""
 
 import hashlib
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 
 import filelock
 import regex
 
 from lexicon import cli, corpus, english, forests
-from lexicon.analysers import ANALYSERS, BETTER, analyse_words
-from lexicon.forests import MAX_DEPTH, Forest, ancestors, entry
+from lexicon.analysers import ANALYSERS, BETTER, analyse_words, version_of
+from lexicon.forests import MAX_DEPTH, Forest, Spelling, ancestors, entry
+from lexicon.morph import learn_cases
 from lexicon.slots import slots_from_spelling
-from lexicon.wordlists import Reading, Readings, read_source
+from lexicon.wordlists import Reading, Readings, finder_of, read_source, sentences_of
+
+SAMPLE = 2000  # hashes of the text that a forest was built from, which its file keeps
 
 
 def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, Reading]:
@@ -40,16 +44,30 @@ def choose_readings(readings: Readings, counts: Counter[str]) -> dict[str, Readi
     return chosen
 
 
-def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
+def build_for(language: str, source: str, text: Iterable[str], held_out: Iterable[str] = ()) -> Forest:
+    """`text` is the training text. A treebank's sentences that stand in `held_out` are not read."""
     text = list(text) if isinstance(text, Iterator) else text  # it is read twice
-    words, counts = forests.count_words(text), Counter[str]()
+    words = forests.count_words(text)
+    cases = learn_cases(words)
+    spelling = Spelling(entry=partial(entry, cases=cases))
+    about = {"format": forests.FORMAT, "language": language, "source": Path(source).name, "cases": cases}
+    if source in ANALYSERS:
+        readings = analyse_words(language, source, words, spelling)
+        about["version"] = version_of(source)
+    else:
+        readings = read_source(Path(source), spelling, set(map(spelling.entry, words)), held_out)
+    return about | link(readings, text, words, spelling)
+
+
+def link(readings: Readings, text: Iterable[str], words: Counter[str], spelling: Spelling) -> Forest:
+    """The roots and the links: a reading and a slot for each form, with no cycle and no long chain."""
+    counts: Counter[str] = Counter()
     for word, count in words.items():
-        counts[entry(word)] += count
-    readings = analyse_words(language, source, words) if source in ANALYSERS else read_source(Path(source))
+        counts[spelling.entry(word)] += count
     chosen = choose_readings(readings, counts)
     readings.clear()
     without_slot = {form: r.lemma for form, r in chosen.items() if not r.slot and r.lemma != form}
-    bare = slots_from_spelling(without_slot, text, counts)
+    bare = slots_from_spelling(without_slot, text, counts, spelling)
     parent: forests.Parents = {}
     height: Counter[str] = Counter()  # the longest chain that ends at a word
     for form in sorted(chosen, key=lambda form: (counts[form], form)):  # in a cycle, the commonest word stays a root
@@ -60,8 +78,7 @@ def build_for(language: str, source: str, text: Iterable[str]) -> Forest:
             for steps, ancestor in enumerate(line, 1):
                 height[ancestor] = max(height[ancestor], height[form] + steps)
     roots = sorted({*chosen, *(lemma for _, lemma in parent.values())} - parent.keys())
-    about = {"format": forests.FORMAT, "language": language, "source": Path(source).name}
-    return about | {"roots": roots, "parent": dict(sorted(parent.items()))}
+    return {"roots": roots, "parent": dict(sorted(parent.items()))}
 
 
 def check_source(language: str, source: str) -> str:
@@ -83,21 +100,47 @@ def find(name: str, path: str = "") -> forests.Forest:
     return forests.load(path or own)
 
 
-def choose(name: str, text: corpus.Text, path: str, language: str, source: str, cache: Path) -> Forest:
+def choose(name: str, splits: corpus.Splits, path: str, language: str, source: str, cache: Path) -> Forest:
     """The forest for an arm that needs `name`: the file at `path`, ours for English, or one that is built and kept."""
     cli.require(not (path and source), "give --dictionary or --source, not both")
     if path or (language == "en" and not source):
-        return find(name, path)
+        forest = find(name, path)
+        refuse_leak(forest, splits, path)
+        return forest
     source = check_source(language, source)
     derivation = "this arm needs derivations, which no analyser gives; give a MorphyNet file as --source"
     cli.require(name != "v3" or source not in ANALYSERS, derivation)
-    code = cli.source_code("dictionaries", "analysers", "wordlists", "slots", "forests", "morph")
-    content = version(source) if source == "simplemma" else source
-    if source not in ANALYSERS:
-        content = hashlib.sha256(Path(source).read_bytes()).hexdigest()
-    kept = cache / f"forest-{language}-{cli.digest([content, code, text.sha256])[:16]}.json"
+    code = [cli.SOURCES[name] for name in ("dictionaries", "analysers", "wordlists", "slots", "forests", "morph")]
+    content = version_of(source) if source in ANALYSERS else hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    kept = cache / f"forest-{language}-{cli.digest([content, code, corpus.hashes(splits)])[:16]}.json"
     with filelock.FileLock(kept.with_name(f".{kept.name}.lock")):
         if not kept.exists():
             cli.hint(f"building a dictionary from {source}")
-            forests.save(build_for(language, source, text), kept)
+            forests.save(build_for(language, source, splits["train"], corpus.held_out(splits)), kept)
     return forests.load(kept)
+
+
+# ---- A dictionary's file may meet another corpus later, so it remembers the text that it was built from. ----
+
+
+def hash_of(paragraph: str) -> str:
+    return cli.digest("".join(paragraph.split()))[:12]  # a treebank's rows do not keep their spaces
+
+
+def sample_of(source: str, text: Iterable[str], held_out: Iterable[str]) -> list[str]:
+    """The lowest hashes of what build_for has read: an analyser's paragraphs, or a treebank's sentences."""
+    if source not in ANALYSERS:
+        is_held_out = finder_of(held_out)
+        text = (sentence for sentence, _ in sentences_of(Path(source)) if sentence and not is_held_out(sentence))
+    return heapq.nsmallest(SAMPLE, set(map(hash_of, text)))
+
+
+def refuse_leak(forest: Forest, splits: corpus.Splits, path: str) -> None:
+    if not (sample := set(map(str, forest.get("built_from", ())))):
+        return
+    highest = max(sample) if len(sample) == SAMPLE else "g"  # a sample that is not full has every hash
+    for split in "valid", "test":
+        sampled = {own for own in map(hash_of, splits[split]) if own <= highest}
+        advice = "build it again with this --data, or give its source as --source"
+        leaks = len(sampled & sample) > len(sampled) / 2
+        cli.require(not leaks, f"{path} was built from the {split} split, and would give its words away; {advice}")

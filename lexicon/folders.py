@@ -3,7 +3,7 @@
 import filecmp
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -66,7 +66,7 @@ def name_splits(root: Path, files: list[Path]) -> dict[Path, set[str]]:
     return named
 
 
-def drop_copies(files: list[Path], left_out: list[Path]) -> list[Path]:
+def drop_copies(files: list[Path], left_out: list[Path], content: Callable[[Path], Iterable]) -> list[Path]:
     """Each text once: of two files with the same bytes, or with one name and the same text, only the first."""
     by_name: dict[Path, Path] = {}
     by_size: dict[int, list[Path]] = defaultdict(list)
@@ -76,7 +76,7 @@ def drop_copies(files: list[Path], left_out: list[Path]) -> list[Path]:
         twin = by_name.setdefault(uncompressed(file).with_suffix(""), file)
         copy = any(filecmp.cmp(file, other, shallow=False) for other in same_size)
         if twin != file and not copy:
-            copy = all(a == b for a, b in zip_longest(read([twin]), read([file])))
+            copy = all(a == b for a, b in zip_longest(content(twin), content(file)))
             one_file = uncompressed(twin) == uncompressed(file)
             require(copy or not one_file, f"{twin} and {file} have one name and different texts; remove one")
         (left_out if copy else kept).append(file)
@@ -104,7 +104,8 @@ def sort_folder(root: Path) -> dict[str, list[Path]]:
         raise InputError(f"it is ambiguous whether {others[0]} is the training split; {advice}")
     if len(found) > 1:
         left_out += others
-    groups = {split: drop_copies(own, left_out) for split, own in (found if len(found) > 1 else {"all": files}).items()}
+    groups = found if len(found) > 1 else {"all": files}
+    groups = {split: drop_copies(own, left_out, lambda file: read([file])) for split, own in groups.items()}
 
     for name, paths in [*groups.items(), ("left out", sorted(left_out))]:
         if paths:

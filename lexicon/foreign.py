@@ -31,7 +31,7 @@ class Foreign(nn.Module):
             )
             self.inner, missing = loaded[0], sorted(loaded[1]["missing_keys"])
             cli.require(not missing, f"{folder} lacks weights that a causal model needs, such as {missing[:3]}")
-            self.backend: Any = transformers.AutoTokenizer.from_pretrained(folder, **safely)
+            self.backend: Any = tokenizer_class(folder).from_pretrained(folder, **safely)
         self.folder = folder
         limit = getattr(self.inner.config, "max_position_embeddings", None) or self.MAX_CONTEXT
         self.config = SimpleNamespace(block_size=min(limit, self.backend.model_max_length, self.MAX_CONTEXT))
@@ -61,6 +61,15 @@ class Foreign(nn.Module):
             tokenizer.separator = ends[bits.index(min(bits))]
             cli.hint(f"paragraphs are separated by {self.tokens[tokenizer.separator]!r}, which suits this model best")
         return tokenizer
+
+
+def tokenizer_class(folder: str) -> Any:
+    """An export of a morph run names code in its folder. We have the same class ourselves."""
+    from transformers import AutoTokenizer
+
+    from lexicon.tokenization_morph import FILES, MorphTokenizer
+
+    return MorphTokenizer if Path(folder, FILES["morph_file"]).exists() else AutoTokenizer
 
 
 def is_foreign(folder: str) -> bool:

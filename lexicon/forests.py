@@ -3,15 +3,15 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 
 from lexicon import INSTALLED, ROOT, cli
-from lexicon.morph import WORD
+from lexicon.morph import CURLY, USUAL, WORD, Cases, lower
 
 FORMAT = 1
 BUNDLED = ROOT / "dictionary" / "forest_v6.json"
@@ -22,9 +22,17 @@ Forest = dict[str, Any]
 Parents = dict[str, list[str]]  # word -> [slot, parent]
 
 
-def entry(word: str) -> str:
-    """A word as a forest lists it: in lower case, and with its accents composed."""
-    return unicodedata.normalize("NFC", word.lower())
+def entry(word: str, cases: Cases = USUAL) -> str:
+    """A word as a forest lists it: in lower case, with its accents composed and its apostrophes straight."""
+    lowered = lower(unicodedata.normalize("NFC", word), cases)
+    return unicodedata.normalize("NFC", lowered).replace(CURLY, "'")
+
+
+class Spelling(NamedTuple):
+    """How a text's words are found and listed while its forest is built."""
+
+    pattern: str = WORD
+    entry: Callable[[str], str] = entry
 
 
 def ancestors(word: str, parent: Parents) -> list[str]:
@@ -93,7 +101,7 @@ def report_coverage(forest: Forest, paragraphs: Iterable[str], name: str) -> str
     """A line on how much of a text's start a forest knows. It warns of one that cannot be meant for this text."""
     counts: Counter[str] = Counter()
     for word, count in count_words(islice(paragraphs, 5000)).items():
-        counts[entry(word)] += count
+        counts[entry(word, forest.get("cases", USUAL))] += count
     parent, total = forest["parent"], max(counts.total(), 1)
     lemmas = {lemma for _, lemma in parent.values()}
     known = {*lemmas, *parent, *(root for root in forest.get("roots") or () if isinstance(root, str))}

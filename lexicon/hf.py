@@ -22,6 +22,12 @@ PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor d
 # The tokenizers library skips this line among the merges, and those classes stop at it.
 USE_AUTO_TOKENIZER = "#version:load-this-folder-with-AutoTokenizer instead"
 
+MORPH_CODE = {"morph.py": "morph", "tokenization_morph.py": "tokenization_morph"}  # a file of the export -> our module
+MORPH_CODE["custom_generate/generate.py"] = "generate_morph"
+# A loader that skipped that code would take raw text for split text. It stops at this tokenizer.json, and quotes it.
+TRUST = "load-this-folder-with-AutoTokenizer-and trust_remote_code=True"
+GUARD = {"version": TRUST, "added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": [TRUST]}}
+
 
 def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
     """The parts that tiktoken has when one merge is left. No merge crossed the piece's ends, so its context is moot."""
@@ -94,9 +100,8 @@ def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
     if not isinstance(tokenizer, MorphTokenizer):
         return as_files({"tokenizer.json": tokenizer_json(tokenizer), "tokenizer_config.json": config})
 
-    # There is no tokenizer.json, since a loader that skipped our code would take raw text for split text.
     config["tokenizer_class"] = "MorphTokenizer"
     config["auto_map"] = {"AutoTokenizer": ["tokenization_morph.MorphTokenizer", None]}
     stored = {"morph": tokenizer.morph.to_json(), "bpe": tokenizer_json(tokenizer)}
-    code = {f"{name}.py": cli.source_code(name)[0].encode() for name in ("morph", "tokenization_morph")}
-    return code | as_files({"morph_tokenizer.json": stored, "tokenizer_config.json": config})
+    code = {name: cli.SOURCES[module].encode() for name, module in MORPH_CODE.items()}
+    return code | as_files({"morph_tokenizer.json": stored, "tokenizer.json": GUARD, "tokenizer_config.json": config})

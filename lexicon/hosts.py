@@ -3,15 +3,15 @@
 The host keeps its own layers and rows. Their `weight` reads as those rows plus a shared table that starts at zero.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lexicon.model import ComputedEmbedding, FactoredEmbedding, Latest, token_strings
+from lexicon.model import ComputedEmbedding, FactoredEmbedding, token_strings
 
 SHARED_RATE = 1 / 3  # a step moves all of a token's shared vectors at once
 
@@ -37,10 +37,12 @@ def attach(model: nn.Module, tokens: Any, forest: Mapping[str, Any] | None = Non
                 shared = FactoredEmbedding.from_vocab(padded, forest or {}, rows.shape[1], rank, without=["own"])
             nn.init.zeros_(shared.E)
             layer.shared = shared.to(rows.device, rows.dtype)
-        vars(layer).update(owner=embedding if layer in tied else layer, latest=Latest(), this_pass=None)
+        vars(layer).update(owner=embedding if layer in tied else layer, this_pass=None, generating=False)
         layer.__class__ = attached_class(layer.__class__)
     before, after = model.register_forward_pre_hook(begin_pass), model.register_forward_hook(end_pass, always_call=True)
     vars(embedding)["hooks"] = before, after
+    if hasattr(model, "generate"):
+        vars(model)["generate"] = partial(generate, model, vars(model).get("generate"))
     return model
 
 
@@ -68,9 +70,14 @@ def fold(model: nn.Module) -> nn.Module:
             del layer.shared
         for hook in vars(layer).pop("hooks", ()):
             hook.remove()
-        for name in "owner", "latest", "this_pass":
+        for name in "owner", "this_pass", "generating":
             del vars(layer)[name]
         layer.__class__ = layer.host_class
+    for host in model.modules():
+        if getattr(wrapped := vars(host).get("generate"), "func", None) is generate:
+            del vars(host)["generate"]
+            if own := wrapped.args[1]:  # type: ignore[union-attr]
+                vars(host)["generate"] = own
     return model
 
 
@@ -108,12 +115,26 @@ def attached(model: nn.Module) -> list["Attached"]:
 
 def begin_pass(model: nn.Module, *_: Any) -> None:
     for layer in attached(model):
-        layer.this_pass = []
+        if not layer.generating:
+            layer.this_pass = []
 
 
 def end_pass(model: nn.Module, *_: Any) -> None:
     for layer in attached(model):
-        layer.this_pass = None
+        if not layer.generating:
+            layer.this_pass = None
+
+
+def generate(model: Any, own: Callable | None, /, *args: Any, **kwargs: Any) -> Any:
+    """The host's `generate`, under which the table is built once. `own` is one that the instance had."""
+    layers = attached(model)
+    for layer in layers:
+        layer.this_pass, layer.generating = [], True
+    try:
+        return own(*args, **kwargs) if own else type(model).generate(model, *args, **kwargs)
+    finally:
+        for layer in layers:
+            layer.this_pass, layer.generating = None, False
 
 
 class Attached(nn.Module):
@@ -122,8 +143,8 @@ class Attached(nn.Module):
     host_class: type
     owner: "Attached"  # the layer that has the shared table: this one, or for a tied head, the embedding
     shared: FactoredEmbedding
-    latest: Latest
     this_pass: list[Tensor] | None  # during a forward pass of the host: the table, once it has been built
+    generating: bool  # then all of the host's passes count as one
 
     @property
     def rows(self) -> Any:
@@ -135,20 +156,19 @@ class Attached(nn.Module):
     @property
     def weight(self) -> Tensor:
         owner = self.owner
-        if torch.is_grad_enabled() and owner.this_pass:
+        if owner.this_pass and (owner.this_pass[0].requires_grad or not torch.is_grad_enabled()):
             return owner.this_pass[0]
-        table: Any = owner.table() if torch.is_grad_enabled() else owner.latest.get(owner)
+        table: Any = owner.table()  # outside a pass nothing is kept, since a write to `.data` would leave no trace
         if not torch.compiler.is_compiling():
             table._is_param = table.is_attached = True  # tie_weights wants a Parameter
-        if torch.is_grad_enabled() and owner.this_pass is not None:
-            owner.this_pass.append(table)
+        if owner.this_pass is not None:
+            owner.this_pass = [table]
         return table
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and getattr(value, "is_attached", False):
             return  # the head is being tied to the embedding again
         if name == "weight" or (name in ("num_embeddings", "out_features") and value != len(self.rows)):
-            vars(self.owner)["latest"] = Latest()  # a resize has written to the last table
             raise ValueError("a table is attached, so the rows cannot be resized or replaced; lexicon.fold() it first")
         super().__setattr__(name, value)
 

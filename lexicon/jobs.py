@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,9 +35,11 @@ class Job:
     folder: Path
     process: subprocess.Popen | None = None
 
-    def result(self) -> Result | None:
-        path = self.folder / runs.RESULT
-        return pairing.load(path) if path.exists() else None
+    def is_done(self) -> bool:
+        return (self.folder / runs.RESULT).exists()
+
+    def result(self) -> Result:
+        return pairing.load(self.folder / runs.RESULT)
 
     def metrics(self) -> list[dict[str, float]]:
         path = self.folder / runs.METRICS
@@ -52,8 +55,10 @@ class Job:
 class Runner:
     folder: Path  # of the runs' own folders
     n_jobs: int
+    any_code: bool = False  # whether a run that other code of ours trained will do
     splits: dict[tuple, corpus.Splits] = field(default_factory=dict)  # each corpus is read once
     said: set[str] = field(default_factory=set)  # and each hint is given once
+    first_read: dict[tuple, runs.Meta] = field(default_factory=dict)  # by arm and dictionary
 
     def plan(self, flags: list[str]) -> Job:
         """This fills the caches, so that the jobs do not each do so."""
@@ -64,20 +69,41 @@ class Runner:
                 self.splits[text] = corpus.load(*text)
                 corpus.count_leaks(self.splits[text])
             arm = arms.resolve(cfg.arm)
-            data = train.tokenize(cfg, arm, self.splits[text])
+            data = train.prepare(cfg, arm, self.splits[text])
             if data.forest:
                 cli.hint(train.describe_dictionary(cfg, data))
         with hardware.start(cfg.device, cfg.dtype) as machine:  # only runs alike in these pair, so each has its own
             train.check_size(cfg, data, machine)
             where = machine.describe()
         meta = runs.describe(cfg, arm, data)
+        first = self.first_read.setdefault((cfg.arm, cfg.language, cfg.source, cfg.dictionary, text), meta)
+        require_same([key for key in ("arm", "dictionary") if meta[key] != first[key]], cfg.arm)
+        require_same([] if meta["code"] == runs.code_digest(cli.SOURCES) else ["code"], cfg.arm)
         name, suffix = runs.name_run(meta, data.splits["train"].paragraphs), "-{device}-{dtype}".format_map(where)
-        return Job(flags, cfg, arm, data, meta, where, self.find(meta, name, suffix))
+        job = Job(flags, cfg, arm, data, meta, where, self.find(meta, name, suffix))
+        if not runs.is_alive(job.folder):
+            self.set_aside_if_other(job)  # a killed call may have left such a run
+        return job
+
+    def set_aside_if_other(self, job: Job) -> list[str]:
+        """What the run in a job's folder really read, where that is not what was planned. Such a run is moved away."""
+        if job.is_done():
+            stored = runs.meta_of(job.result())
+        elif (job.folder / checkpoint.NAME).exists():
+            stored = checkpoint.load(job.folder)[0]
+        else:
+            return []
+        others = runs.changed(stored, job.meta)
+        others += [] if self.any_code or stored.get("code") == job.meta["code"] else ["code"]
+        others += [] if runs.method_of(stored["config"]) == runs.method_of(job.meta["config"]) else ["method"]
+        if others:
+            job.folder.rename(job.folder.with_name(f"{job.folder.name}-changed-{uuid.uuid4().hex[:6]}"))
+        return others
 
     def find(self, meta: runs.Meta, name: str, suffix: str) -> Path:
-        """The folder that has this run already, whatever hash an earlier release gave its name, or else a new one."""
+        """The folder that has this run already, whatever the hash in its name, or else a new one."""
         new = self.folder / (name + suffix)
-        if not new.exists():
+        if self.any_code and not new.exists():
             for path in sorted(self.folder.glob(f"{glob.escape(name.rpartition('-')[0])}-*{suffix}/{checkpoint.NAME}")):
                 if runs.is_same(checkpoint.load(path.parent)[0], meta):
                     return path.parent
@@ -87,7 +113,7 @@ class Runner:
         """Train what is missing, and give each job as soon as it has its result."""
         waiting = list({job.folder: job for job in planned}.values())
         running: dict[int, Job] = {}  # by its place among the cores or the GPUs
-        environments = job_environments(min(self.n_jobs, len(waiting)))
+        environments = job_environments(min(self.n_jobs, len(waiting)), {job.cfg.device for job in waiting})
         bar = tqdm(desc="runs", total=len(waiting), leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}")
         usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the runs stop too
         try:
@@ -97,14 +123,15 @@ class Runner:
                         continue
                     if runs.is_alive(job.folder):
                         continue  # a run that outlived a killed call is waited for
-                    if job.process and not job.result():
+                    require_same(self.set_aside_if_other(job), job.cfg.arm)
+                    if job.process and not job.is_done():
                         said = job.stderr.read_text(encoding="utf-8", errors="replace").strip().splitlines()
                         cause = "".join(said[-1:]).removeprefix("error: ") if job.process.returncode > 0 else "killed"
                         raise cli.InputError(f"{job.cfg.arm} stopped in {job.folder}: {cause}")
                     waiting.insert(0, running.pop(place))
-                while waiting and (waiting[0].result() or len(running) < len(environments)):
+                while waiting and (waiting[0].is_done() or len(running) < len(environments)):
                     job = waiting.pop(0)
-                    if job.result():
+                    if job.is_done():
                         bar.update()
                         yield job
                         continue
@@ -126,6 +153,12 @@ class Runner:
                     job.process.wait()
 
 
+def require_same(changed: list[str], arm: str) -> None:
+    if changed:
+        what = {"arm": "file", "corpus": "text"}.get(changed[0], changed[0])
+        raise cli.InputError(f"the {what} of {arm} changed while its runs were being made; run the same command again")
+
+
 def last_step(job: Job) -> int:
     return max((int(line["step"]) for line in job.metrics()), default=0)
 
@@ -142,14 +175,14 @@ def start(job: Job, environment: dict[str, str]) -> None:
         )
 
 
-def job_environments(n_jobs: int) -> list[dict[str, str]]:
-    """A job's share of the cores, and its GPU."""
+def job_environments(n_jobs: int, devices: set[str]) -> list[dict[str, str]]:
+    """A job's share of the cores, and its GPU unless --device names one."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [str(i) for i in range(hardware.count_gpus())]
     environments = []
     for i in range(n_jobs):
         environments.append({"OMP_NUM_THREADS": str(max(torch.get_num_threads() // n_jobs, 1))})
-        if gpus and n_jobs > 1:
+        if gpus and n_jobs > 1 and not any(":" in device for device in devices):
             environments[i]["CUDA_VISIBLE_DEVICES"] = gpus[i % len(gpus)]
     return environments
 
@@ -183,7 +216,7 @@ def rehearse(job: Job, n_jobs: int) -> tuple[int, float]:
 def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> None:
     seconds = []
     for own in planned.values():
-        missing = [job for job in own if not job.result()]
+        missing = [job for job in own if not job.is_done()]
         if missing:
             cfg, streams = missing[0].cfg, missing[0].data.streams
             flops, pace = rehearse(missing[0], n_jobs)

@@ -54,7 +54,7 @@ def read(name: str) -> dict[str, list[Pair]]:
     if not root.is_dir():
         return {root.name: read_file(root)}
     left_out: list[Path] = []
-    files = folders.drop_copies(list(folders.walk(root, set(), left_out)), left_out)
+    files = folders.drop_copies(list(folders.walk(root, set(), left_out)), left_out, read_file)
     if left_out:
         cli.hint(f"{root}: left out: {', '.join(path.relative_to(root).as_posix() for path in left_out)}")
     cli.require(files, f"{name} has no files of pairs")

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lexicon.cli import Config, require
 from lexicon.hardware import Machine
 from lexicon.model import GPT, ComputedEmbedding, GPTConfig
+from lexicon.presets import trunk_of
 from lexicon.shards import Tokens
 
 NO_LIMIT = sys.maxsize  # the steps of a run that only the validation score stops
@@ -136,6 +137,13 @@ def count_passes(model: GPT, cfg: Config, n_tokens: int) -> float:
     return count_steps(cfg, n_tokens, step_flops(model, cfg)) * cfg.batch_size * cfg.block_size / n_tokens
 
 
+def rough_passes(cfg: Config, vocab_size: int, n_tokens: int) -> float:
+    """The same before there is a model, so without the cost of building its table."""
+    batch_tokens = cfg.batch_size * cfg.block_size
+    flops = flops_per_token(trunk_of(vars(cfg)), vocab_size) * batch_tokens
+    return count_steps(cfg, n_tokens, flops) * batch_tokens / n_tokens
+
+
 # ---- Optimisers ----
 
 
@@ -181,6 +189,10 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
+def decay_of(cfg: Config, passes: float) -> float:
+    return cfg.weight_decay + min(cfg.repeat_decay * passes, 0.5)  # text that is read often is learned by heart
+
+
 def make_optimizers(model: GPT, cfg: Config, machine: Machine, passes: float = 0) -> list[Optimizer]:
     """--table_lr moves the table's vectors, --muon_lr the blocks' matrices if Muon has them, and --lr the rest."""
     table = model.embedding
@@ -189,7 +201,7 @@ def make_optimizers(model: GPT, cfg: Config, machine: Machine, passes: float = 0
     taken = {id(p) for p in vectors + matrices}
     rest = [p for p in model.parameters() if id(p) not in taken]
     groups = [{"params": vectors, "peak": cfg.table_lr}, {"params": rest, "peak": cfg.lr}]
-    decay = cfg.weight_decay + min(cfg.repeat_decay * passes, 0.5)  # text that is read often is learned by heart
+    decay = decay_of(cfg, passes)
     adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=decay, fused=True)
     return [adamw, Muon(matrices, cfg.muon_lr, decay, machine.dtype)] if matrices else [adamw]
 

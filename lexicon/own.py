@@ -1,6 +1,7 @@
 """An arm of the user's own: a Python file, or a tokenizer.json. Only a command line may lead to running a file."""
 
 import ast
+import importlib
 import inspect
 import os
 import random
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 
 from lexicon import ROOT, cli, corpus
-from lexicon.cli import InputError, require
+from lexicon.cli import require
 from lexicon.model import STD, ComputedEmbedding
 from lexicon.presets import STUDY
 from lexicon.shards import Tokens
@@ -129,6 +130,11 @@ def take_flags(arm: str) -> tuple[str, list[str]]:
 
 def digest(arm: str) -> str:
     name, settings = split_settings(arm)
+    return cli.digest([settings, [read_own(str(path)) for path in files_of(name)]])
+
+
+def files_of(name: str) -> list[Path]:
+    """An arm's file, and the files beside it that it imports."""
     paths = [Path(name)]
     for path in paths:  # grows as it goes
         for node in ast.walk(parse(str(path))) if path.suffix == ".py" else []:
@@ -138,7 +144,7 @@ def digest(arm: str) -> str:
                 if module and not is_ours(stem):
                     found = [stem.with_suffix(".py"), *sorted(stem.glob("**/*.py"))]
                     paths += [file for file in found if file.is_file() and file not in paths]
-    return cli.digest([settings, [read_own(str(path)) for path in paths]])
+    return paths
 
 
 def is_ours(module: Path) -> bool:
@@ -157,23 +163,36 @@ def setting_for(constant: ast.expr | None, text: str) -> ast.expr:
 
 def run_file(arm: str, module_name: str) -> ModuleType:
     """Run an arm's Python file, with the settings in place of its constants."""
-    if module_name in sys.modules:
-        return sys.modules[module_name]
     path, settings = split_settings(arm)
     tree = parse(path)
     for name, node in cli.assignments(tree):
         if name in settings:
             node.value = setting_for(node.value, settings[name])
 
-    # The files beside it hide no installed package. They do come before a clone's, since it may have a model.py too.
-    clone = [entry for entry in sys.path if Path(entry).resolve() == ROOT]
-    sys.path[:] = [entry for entry in sys.path if entry not in clone] + [str(Path(path).resolve().parent), *clone]
+    make_importable(path)
     module = sys.modules[module_name] = ModuleType(module_name)
     module.__file__ = path
-    try:
-        with cli.blame(path):
-            exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
-    except InputError:
-        del sys.modules[module_name]
-        raise
+    with cli.blame(path):
+        exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
     return module
+
+
+ADDED: dict[str, set[str]] = {}  # the folder of the arm that ran last -> the files that it imports from there
+
+
+def make_importable(path: str) -> None:
+    """Let an arm import the files beside it as they are now, and not what an earlier arm left under their names."""
+    for folder, helpers in ADDED.items():
+        if folder in sys.path:
+            sys.path.remove(folder)
+        for name, module in list(sys.modules.items()):
+            if getattr(module, "__dict__", {}).get("__file__") in helpers:
+                del sys.modules[name]
+    ADDED.clear()
+    folder = str(Path(path).resolve().parent)
+    ADDED[folder] = {str(file.resolve()) for file in files_of(path)[1:]}
+
+    # They hide no installed package. They do come before a clone's files, since there may be a model.py among them.
+    clone = [entry for entry in sys.path if Path(entry).resolve() == ROOT]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in clone), folder, *clone]
+    importlib.invalidate_caches()

@@ -2,10 +2,14 @@
 
 import csv
 import io
+import json
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import filelock
 
 from lexicon import cli
 
@@ -22,6 +26,8 @@ def cells_of(name: str, row: dict[str, Any]) -> dict[str, str]:
     cells = {"arm": name, "bits/char": f"{fmean(row['bits_per_char']):.4f}"}
     cells["difference"] = f"{row['difference']:+.4f}" if compared else ""
     cells["95% over seeds"] = span(row["interval"]) if compared else ""
+    cells["95% over the text"] = span(row["text_interval"]) if compared else ""
+    cells |= {"tokens": row["tokenizer"], "vocab": f"{row['vocab_size']:,}", "passes": f"{row['passes']:.1f}"}
     cells |= {"parameters": f"{row['parameters']:,}", "TFLOPs": f"{row['flops'] / 1e12:.4g}"}
     cells["seconds"] = f"{row['seconds']:.0f}"
     if "worth" in row:
@@ -40,8 +46,6 @@ def print_table(rows: dict[str, dict[str, Any]]) -> None:
     for name, row in list(rows.items())[1:]:
         seen = ", ".join(f"{kind} {gap:+.4f}" for kind, gap in row["by_word_seen"].items())
         print(f"\n{name}: the difference in words seen in training {seen}")
-        if row["text_interval"]:
-            print(f"{name}: 95% over the text {span(row['text_interval'])}")
 
 
 def as_csv(rows: dict[str, dict[str, Any]]) -> str:
@@ -55,7 +59,8 @@ def as_csv(rows: dict[str, dict[str, Any]]) -> str:
             key: row[key] for key in ("verdict", "tuned", "parameters", "flops", "seconds", "worth") if key in row
         }
         record |= {f"seen {kind}": gap for kind, gap in row["by_word_seen"].items()}
-        records.append(record | ({"accuracy": fmean(row["accuracy"])} if "accuracy" in row else {}))
+        record |= {"accuracy": fmean(row["accuracy"])} if "accuracy" in row else {}
+        records.append(record | {key: row[key] for key in ("tokenizer", "vocab_size", "train_tokens", "passes")})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
     writer.writeheader()
@@ -105,3 +110,30 @@ def plot(rows: dict[str, dict[str, Any]], folder: Path) -> None:
     for suffix in "png", "pdf":
         with cli.atomic(folder / f"compare.{suffix}") as file:
             figure.savefig(file, format=suffix, dpi=150)
+
+
+QUESTION = "corpus_sha256", "tflops", "flags"  # with its arms, what a comparison asks
+FILES = "compare.json", "compare.csv", "compare.png", "compare.pdf"
+
+
+def write(answer: dict[str, Any], folder: Path) -> None:
+    """All four files, by one call at a time. The answer to another question is moved away, and not written over."""
+    with filelock.FileLock(folder / ".compare.lock"):
+        if (folder / FILES[0]).exists() and not asks_the_same(folder / FILES[0], answer):
+            kept = next(place for n in count(1) if not (place := folder / f"earlier-{n}").exists())
+            kept.mkdir()
+            for name in FILES:
+                if (folder / name).exists():
+                    (folder / name).rename(kept / name)
+            cli.hint(f"{folder} had the answer for other data, arms or flags; that is now in {kept}")
+        cli.write_text(folder / "compare.json", json.dumps(answer, indent=1) + "\n")
+        cli.write_text(folder / "compare.csv", as_csv(answer["arms"]))
+        plot(answer["arms"], folder)
+
+
+def asks_the_same(path: Path, answer: dict[str, Any]) -> bool:
+    try:
+        stored = json.loads(path.read_bytes())
+        return all(stored[key] == answer[key] for key in QUESTION) and list(stored["arms"]) == list(answer["arms"])
+    except (ValueError, KeyError, TypeError):
+        return False

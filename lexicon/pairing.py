@@ -12,6 +12,7 @@ from lexicon.runs import method_of
 
 Result = dict[str, Any]
 NUMBERS = "seed", "bits_per_char", "paragraphs", "train_tokens", "steps", "best_step", "flops"
+CORPUS_OF = {"en": "wiki", "fi": "languages/fi", "ru": "languages/ru", "de": "languages/de"}  # see has_fixed_sizes
 
 
 def load(path: Path) -> Result:
@@ -45,11 +46,32 @@ def setting(result: Result) -> dict[str, Any]:
     return method | text | {key: result["hardware"][key] for key in ("device", "dtype")}
 
 
+def corpus_of(result: Result) -> str:
+    """The name of a run's text, if its preset has values that were tuned on it."""
+    return presets.known_corpus(result["config"]["preset"], str(result["corpus_sha256"]["train"]))
+
+
+def has_fixed_sizes(result: Result) -> bool:
+    """Up to 0.2.0 the vocabulary came from --language and not from the text, and the decay from the passes alone."""
+    config = result["config"]
+    return config["preset"] in presets.FOLLOW_THE_TEXT and config.get("from_text") is None and not corpus_of(result)
+
+
+def tuned_for(result: Result) -> dict[str, Any]:
+    """The values that a run's arm has of its own: those that were tuned for it, and those that followed its text."""
+    config = checkpoint.IMPLIED | result["config"]
+    corpus = CORPUS_OF.get(config["language"], "") if has_fixed_sizes(result) else corpus_of(result)
+    tuned = presets.tuned_values(config["preset"], arms.kin(config["arm"]), corpus)
+    return tuned | {key: config[key] for key in config.get("from_text") or ()}
+
+
 def departures(result: Result) -> dict[str, Any]:
     """The flags by which a run departs from what its preset gives its arm."""
     config = checkpoint.IMPLIED | result["config"]
-    usual = presets.values(config["preset"], arms.kin(config["arm"]), config["tflops"], config["language"])
+    usual = presets.values(config["preset"], arms.kin(config["arm"]), config["tflops"]) | tuned_for(result)
     usual["table_lr"] = usual["table_lr"] or usual["lr"]
+    if config["preset"] in presets.FOLLOW_THE_TEXT and not corpus_of(result) and not has_fixed_sizes(result):
+        usual |= dict.fromkeys({"vocab", "repeat_decay"} - set(config["from_text"]))  # any that a user gives departs
     return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
 
 
@@ -58,8 +80,9 @@ def differing(a: Result, b: Result) -> set[str]:
     first, second = setting(a), setting(b)
     tuned: set[str] = set()
     if a["config"]["arm"] != b["config"]["arm"]:
-        for config in checkpoint.IMPLIED | a["config"], checkpoint.IMPLIED | b["config"]:
-            tuned |= presets.tuned_values(config["preset"], arms.kin(config["arm"]), config["language"]).keys()
+        tuned = {*tuned_for(a), *tuned_for(b)}
+    if has_fixed_sizes(a) != has_fixed_sizes(b):
+        tuned -= set(presets.OF_THE_TEXT)
     tuned -= {*departures(a), *departures(b)}
     return {key for key in first | second if first.get(key) != second.get(key)} - tuned
 

@@ -12,6 +12,13 @@ from lexicon.hardware import Machine
 from lexicon.shards import Tokens
 from lexicon.tokens import Tokenizer
 
+INSIDE = regex.compile(r"[^\p{P}\p{S}\s](?:.*[^\p{P}\p{S}\s])?")  # from a word's first letter or digit to its last
+
+
+def bare(word: str) -> str:
+    found = INSIDE.search(word)
+    return found[0] if found else ""
+
 
 class Parts:
     """A text's bits by how often the training text has each word, and by blocks of paragraphs.
@@ -23,14 +30,13 @@ class Parts:
     BLOCKS = 40
 
     def __init__(self, text: corpus.Text, tokens: Tokens, tokenizer: Tokenizer, train: corpus.Text) -> None:
-        edges = regex.compile(r"^[\p{P}\p{S}\s]+|[\p{P}\p{S}\s]+$")
-        words = [[edges.sub("", word) for word in paragraph.split(" ")] for paragraph in text]
+        words = [[bare(word) for word in paragraph.split(" ")] for paragraph in text]
         counts = dict.fromkeys(chain.from_iterable(words), 0)
         paragraphs = iter(train)
         while some := list(islice(paragraphs, 10000)):  # so that memory stays flat
             for word, count in Counter(" ".join(some).split(" ")).items():
-                if (bare := edges.sub("", word)) in counts:
-                    counts[bare] += count
+                if (entry := bare(word)) in counts:
+                    counts[entry] += count
 
         # A token is of the word in which it ends. Count spaces from the end, since a tokenizer may add one in front.
         ids = tokens[:]

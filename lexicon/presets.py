@@ -1,14 +1,14 @@
-"""The presets, and the values that trials have tuned for an arm.
+"""The presets, the values that trials have tuned for an arm, and the sizes that follow the text.
 
-Those are the rows of tuned.csv. A row with a language says that the arm had trials in it, and holds only there. A row
-without one holds in any language. An empty cell keeps the value that the arm has otherwise.
+The tuned values are the rows of tuned.csv. A row with a corpus says that the arm had trials on it, and holds only
+there; it may set the vocabulary and the decay. A row without one holds on any text. An empty cell changes nothing.
 """
 
 import csv
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lexicon.cli import require
 from lexicon.model import GPTConfig
@@ -37,35 +37,75 @@ PRESETS = {"study": STUDY, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": T
 
 
 def read_tuned() -> dict[tuple[str, str, str], Values]:
-    """(preset, arm, language) -> the values in that row."""
+    """(preset, arm, corpus) -> the values in that row."""
     table = {}
     with open(Path(__file__).with_name("tuned.csv"), encoding="utf-8-sig", newline="") as file:
         for row in csv.DictReader(file):
-            key = row.pop("preset"), row.pop("arm"), row.pop("language")
+            key = row.pop("preset"), row.pop("arm"), row.pop("corpus")
             table[key] = {flag: type(STUDY[flag])(cell) for flag, cell in row.items() if cell}
     return table
 
 
 TUNED = read_tuned()
 
+# The start of a training text's hash -> its name in tuned.csv. More of the same corpus has the same values, untried.
+TRIED = {"d2d0e99a9b55": "languages/fi", "b2dcda709165": "languages/ru"}
+TRIED |= {"2bb51116968e": "languages/de", "546b9c192a4c": "wiki"}
+KNOWN = TRIED | {"7d8781e6e6a0": "languages/fi", "4fe7b03135d7": "languages/ru", "75b123b4fb14": "wiki"}
 
-def tuned_values(preset: str, kin: Sequence[str], language: str) -> Values:
+
+def known_corpus(preset: str, sha256: str) -> str:
+    return KNOWN.get(sha256[:12], "") if preset == "small" else ""
+
+
+def tuned_values(preset: str, kin: Sequence[str], corpus: str = "") -> Values:
     """`kin` is the arms that an arm borrows from, and last the arm itself."""
     found: Values = {}
     for arm in kin:
-        found |= TUNED.get((preset, arm, ""), {}) | TUNED.get((preset, arm, language), {})
+        found |= TUNED.get((preset, arm, ""), {}) | TUNED.get((preset, arm, corpus), {})
     return found
 
 
-def values(preset: str, kin: Sequence[str], tflops: float | None = None, language: str = "en") -> Values:
+def values(preset: str, kin: Sequence[str], tflops: float | None = None, corpus: str = "") -> Values:
     """What a preset gives an arm. With 16 times its budget, `small` is twice as wide and twice as deep."""
     require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
-    found = STUDY | PRESETS[preset] | tuned_values(preset, kin, language)
+    found = STUDY | PRESETS[preset] | tuned_values(preset, kin, corpus)
     if preset == "small" and tflops and found["tflops"] < tflops < math.inf:
         n_head = round(found["n_head"] * (tflops / found["tflops"]) ** 0.25)
         if n_head > found["n_head"]:  # the context doubles, and a step keeps its 2,048 tokens
             found |= dict(n_head=n_head, n_embd=32 * n_head, n_layer=2 * n_head, block_size=256, batch_size=8)
     return found
+
+
+# ---- On any other text, `small` and `large` take these from its size. The rule is fitted to real/tuning. ----
+
+FOLLOW_THE_TEXT = "small", "large"
+OF_THE_TEXT = "vocab", "weight_decay", "repeat_decay"
+MOST_CHARS = 30e6  # that the trials cover
+CHARS_PER_TFLOP = 0.5e6  # about what one pass reads. Text that the budget does not reach asks for no more tokens
+MOST_PASSES = 60  # beyond which the decay grows no further
+
+
+class Sizes(NamedTuple):
+    vocab: float  # on a million characters
+    decay: float  # on a million characters, over one pass
+
+
+FREE, SHARED, WORDS = Sizes(5000, 0.1), Sizes(7500, 0.15), Sizes(15000, 0.1)
+
+
+def vocab_for(sizes: Sizes, chars: int, tflops: float | None) -> int:
+    millions = min(chars, MOST_CHARS, CHARS_PER_TFLOP * (tflops or math.inf)) / 1e6
+    return max(int(rounded(sizes.vocab * millions**0.5)), 500)
+
+
+def decay_for(sizes: Sizes, chars: int, passes: float) -> float:
+    """The more often a text is read, and the smaller it is, the sooner it is learned by heart."""
+    return rounded(sizes.decay * min(passes, MOST_PASSES) ** 0.35 * (max(chars, 3e5) / 1e6) ** -0.5)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def trunk_of(config: Values) -> GPTConfig:

@@ -87,27 +87,57 @@ def read_json(path: Path) -> Iterator[str]:
         yield text_of(record, f"{path}, record {number}")
 
 
-def read_table(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
-    """The rows of a CSV or TSV file that has these columns, by the header's names in lower case."""
+def csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with its line."""
     csv.field_size_limit(MAX_RECORD)
-    name = "TSV" if "\t" in first_line(path) else "CSV"
-    header: list[str] = []
-    delimiter = max("\t,;" if name == "TSV" else ",;", key=first_line(path).count)
     rows = csv.reader(read_lines(path, MAX_RECORD), delimiter=delimiter, strict=True)
     try:
-        for row in rows:
-            if not "".join(row).strip():
-                continue
-            if not header:
-                header = [cell.strip().lower() for cell in row]
-                for column in needed:
-                    require(column in header, f'{path} is {name} with no "{column}" column; name it in the first row')
-                continue
-            fits = len(row) >= len(header) - header.count("") and not "".join(row[len(header) :]).strip()
-            require(fits, f"{path}, line {rows.line_num}: {len(row)} {name} cells under a header of {len(header)}")
-            yield dict(zip(header, row, strict=False))
+        yield from ((rows.line_num, row) for row in rows if "".join(row).strip())
     except csv.Error as error:
-        raise InputError(f"{path}, line {rows.line_num}: not valid {name} ({error}); check its quotes") from error
+        raise InputError(f"{path}, line {rows.line_num}: not valid CSV ({error}); check its quotes") from error
+
+
+def tsv_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The same, where a quote is text like any other."""
+    lines = enumerate(read_lines(path, MAX_RECORD), 1)
+    return ((number, line.removesuffix("\n").split("\t")) for number, line in lines if line.strip())
+
+
+def has_quoting(path: Path) -> bool:
+    """Most TSV files have none. One has it only if all of it parses strictly so, and some field needs it."""
+    try:
+        breaks = {"\t" in cell or "\n" in cell for _, row in csv_rows(path, "\t") for cell in row}
+    except InputError:
+        return False
+    widths, has_doubled_quote = set(), False
+    for _, row in tsv_rows(path):
+        widths.add(len(row))
+        has_doubled_quote |= any(cell[:1] == '"' and '""' in cell[1:-1] for cell in row)
+    is_table = len(widths) == 1 and widths != {1}  # as it stands, so an open quote has only swallowed some rows
+    quoted_header = first_line(path).startswith('"')
+    return has_doubled_quote or quoted_header or (True in breaks and not is_table)
+
+
+def read_table(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
+    """The rows of a CSV or TSV file that has these columns, by the header's names in lower case."""
+    opening = next((line for line in read_lines(path, MAX_RECORD) if line.strip()), "")
+    if "\t" in opening or (uncompressed(path).suffix.lower() == ".tsv" and not re.search("[,;]", opening)):
+        name, rows = "TSV", csv_rows(path, "\t") if has_quoting(path) else tsv_rows(path)
+    else:
+        name, rows = "CSV", csv_rows(path, max(",;", key=opening.count))
+    header: list[str] = []
+    for number, row in rows:
+        if not header:
+            header = [cell.strip().lower() for cell in row]
+            while not header[-1]:  # a spreadsheet leaves empty columns at the end
+                header.pop()
+            for column in needed:
+                require(column in header, f'{path} is {name} with no "{column}" column; name it in the first row')
+        elif len(row) < len(header) or "".join(row[len(header) :]).strip():
+            cells = f"{len(row)} {name} cells under a header of {len(header)}"
+            raise InputError(f"{path}, line {number}: {cells}: {str(row)[:80]}")
+        else:
+            yield dict(zip(header, row, strict=False))
 
 
 def read_csv(path: Path) -> Iterator[str]:
@@ -144,7 +174,7 @@ def read_parquet(path: Path) -> Iterator[str]:
 
 READERS = {".parquet": read_parquet, ".json": read_json, ".csv": read_csv, ".tsv": read_csv, ".conllu": read_conllu}
 READERS |= dict.fromkeys([".jsonl", ".ndjson", ".jl"], read_jsonl)
-OPENINGS = {r"<doc id=": read_wikiextractor, r'\{\s*".*":.*\}$': read_jsonl}  # for a name that gives no format
+OPENINGS = {r"<doc id=": read_wikiextractor, r'\{\s*"(?>.*?":).*\}$': read_jsonl}  # for a name that gives no format
 OPENINGS[r"# (newdoc\b|sent_id =|text =|global\.columns)"] = read_conllu
 ARCHIVES = ".zip .tar .tgz .7z .rar .lz4 .br"
 DOCUMENTS = ".html .htm .xhtml .xml .tei .rtf .pdf .doc .docx .odt .epub .xls .xlsx .arrow .ipynb .conll .srt .vtt"

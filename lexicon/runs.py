@@ -1,12 +1,14 @@
 """A run's folder: its name and its lock, the books that train.py keeps in it, and the model that it leaves."""
 
+import io
 import json
 import platform
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -28,6 +30,7 @@ from lexicon.tokens import Tokenizer
 
 FORMAT = 1  # of a result
 LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
+TRAINED_ON = "paragraphs.bin"  # a uint64 hash of each training paragraph
 
 Meta = dict[str, Any]
 
@@ -35,10 +38,13 @@ Meta = dict[str, Any]
 # ---- What makes a run the run that it is: its method and what it reads, but not how and where it goes. ----
 
 
-FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume"}
+FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume", "from_text"}
 BY_CONTENT = {"data", "paras", "dictionary", "language", "source"}  # their hashes stand for them, so files may move
 
 HASHES = "corpus", "dictionary", "arm", "tokens"
+TRAIN_NOTHING = {"compare", "tuning", "verdict", "page", "jobs", "stats", "pairing", "probe", "evaluate", "sample"}
+TRAIN_NOTHING |= {"export", "hf", "tokenization_morph", "generate_morph", "foreign", "hosts", "minimal_pairs"}
+TRAIN_NOTHING |= {"tokenize_words", "build_dictionary"}
 
 
 def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,12 +53,23 @@ def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe(cfg: Config, arm: Arm, data: Data) -> Meta:
     meta = {"config": vars(cfg), "corpus": corpus.hashes(data.splits), "dictionary": forests.digest(data.forest)}
-    return meta | {"tokens": data.tokens_sha256, "arm": arm.file.digest if arm.file else None}
+    meta |= {"tokens": data.tokens_sha256, "code": one_of(code_digest(cli.SOURCES), code_digest(cli.read_sources()))}
+    return meta | {"arm": one_of(arm.file.digest, own.digest(cfg.arm)) if arm.file else None}
+
+
+def code_digest(sources: dict[str, str]) -> str:
+    return cli.digest({module: text for module, text in sources.items() if module not in TRAIN_NOTHING})
+
+
+def one_of(before: str | None, after: str) -> str:
+    """The hash of code that was read twice. If it changed in between, what ran may be a mixture, and is neither."""
+    return after if before == after else cli.digest([before, after])
 
 
 def meta_of(result: Mapping[str, Any]) -> Meta:
     """What a result says of its run, as `describe` gives it."""
-    return {"config": result["config"]} | {key: result[f"{key}_sha256"] for key in HASHES if f"{key}_sha256" in result}
+    hashes = {key.removesuffix("_sha256"): value for key, value in result.items() if key.endswith("_sha256")}
+    return {"config": result["config"], **hashes}
 
 
 def changed(stored: Meta, now: Meta) -> list[str]:
@@ -71,7 +88,7 @@ def stem_of(arm: str) -> str:
 def name_run(meta: Meta, paragraphs: int) -> str:
     """Runs that differ get different names. Nothing is ever looked up by its name, so names may change."""
     config = meta["config"]
-    identity = cli.digest([method_of(config), *(meta[key] for key in HASHES)])
+    identity = cli.digest([method_of(config), *(meta[key] for key in HASHES), meta["code"]])
     return f"{stem_of(config['arm'])}-{config['preset']}-{paragraphs}-seed{config['seed']}-{identity[:6]}"
 
 
@@ -80,7 +97,7 @@ def name_run(meta: Meta, paragraphs: int) -> str:
 
 def is_vacant(folder: Path) -> bool:
     """A run that was killed before its first checkpoint has left nothing worth keeping."""
-    return not folder.exists() or all(path.name in (LOCK, f"{NAME}.partial") for path in folder.iterdir())
+    return not folder.exists() or all(path.name == LOCK or path.match(f"{NAME}*.partial") for path in folder.iterdir())
 
 
 def is_alive(folder: Path) -> bool:
@@ -101,7 +118,7 @@ def claim(out: str, default: Path, resume: bool) -> Iterator[Path]:
         folder = Path(out or (default if number == 1 else f"{default}-{number}"))
         if resume or is_vacant(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(folder / LOCK, timeout=0)  # the system lifts it when its process dies
+            lock = filelock.FileLock(folder / LOCK, timeout=0.5)  # `is_alive` may hold it for a moment
             try:
                 lock.acquire()
             except filelock.Timeout:
@@ -117,12 +134,19 @@ def claim(out: str, default: Path, resume: bool) -> Iterator[Path]:
         require(not out, f"{out} is not empty; {advice}choose another --out")
 
 
+def has_flags(config: Mapping[str, Any], cfg: Config) -> bool:
+    """Whether a stored config has this one's method, but for the values that both leave to the text."""
+    theirs = config.get("from_text")
+    left = {key: config[key] for key in cfg.from_text if theirs is None or key in theirs}
+    return method_of(config) == method_of(vars(cfg) | left)
+
+
 def find_run(cfg: Config) -> str:
     """The latest folder under runs/ that has this method and this text."""
     paths = sorted(Path("runs").glob(f"*-{cfg.preset}-*-seed{cfg.seed}-*/{NAME}"), key=lambda p: -p.stat().st_mtime)
     arm = stem_of(cfg.arm)
     alike = {str(path.parent): checkpoint.load(path.parent)[0] for path in paths if path.parent.name.startswith(arm)}
-    alike = {folder: meta for folder, meta in alike.items() if method_of(meta["config"]) == method_of(vars(cfg))}
+    alike = {folder: meta for folder, meta in alike.items() if has_flags(meta["config"], cfg)}
     require(alike, "nothing to resume: no run under runs/ has these flags; name its folder with --out")
     hashes = corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language))
     same_text = [folder for folder, meta in alike.items() if meta["corpus"] == hashes]
@@ -198,26 +222,31 @@ class Run:
         others = changed(saved, self.meta) + (["tokenizer"] if saved["tokenizer"] != self.meta["tokenizer"] else [])
         if others:
             raise InputError(f"the run in {self.folder} began with another {others[0]}; restore it, or start a new run")
+        self.meta["code"] = one_of(saved.get("code"), self.meta["code"])
         checkpoint.restore(self.model, weights)
         for optimizer, state in zip(self.optimizers, states, strict=False):
             checkpoint.restore_optimizer(optimizer, state)
         self.progress = Progress(**saved["progress"])
         self.best_weights = folded if self.progress.best else {}
         self.began -= self.progress.seconds
+        for left_by_a_kill in self.folder.glob("*.partial") if self.writes else []:
+            left_by_a_kill.unlink()
         if self.writes and (self.folder / METRICS).exists():  # forget the steps that will be taken again
             whole_lines = (self.folder / METRICS).read_text(encoding="utf-8").split("\n")[:-1]
             kept = [line + "\n" for line in whole_lines if json.loads(line)["step"] <= self.progress.step]
             cli.write_text(self.folder / METRICS, "".join(kept))
 
-    def finish(self, figures: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, figures: dict[str, Any], analyser: str | None) -> dict[str, Any]:
         """The result: the figures, and all that says how they were made."""
         config, progress = self.meta["config"], self.progress
         result = {"format": FORMAT, "arm": config["arm"], "seed": config["seed"], **figures}
         result |= {"valid": progress.best, "best_step": progress.best_step, "steps": progress.step}
         result |= {"history": progress.history, "seconds": round(progress.seconds, 1), "config": config}
-        result |= {f"{key}_sha256": self.meta[key] for key in HASHES}
+        result |= {f"{key}_sha256": self.meta[key] for key in (*HASHES, "code")}
         result["versions"] = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
         result["versions"]["python"] = platform.python_version()
+        if analyser:
+            result["versions"]["analyser"] = analyser
         if self.writes:
             cli.write_text(self.folder / RESULT, json.dumps(result, indent=1) + "\n")
         return result
@@ -228,7 +257,7 @@ def open_run(
     cfg: Config, arm: Arm, data: Data, model: GPT, optimizers: list[Optimizer], machine: Machine
 ) -> Iterator[Run]:
     """Lock the run's folder. Then load its checkpoint, or write the first."""
-    meta = describe(cfg, arm, data) | {"tokenizer": data.tokenizer.to_json()}
+    meta = describe(cfg, arm, data) | {"tokenizer": data.tokenizer.to_json(), "began_in": str(Path.cwd())}
     with ExitStack() as stack:
         folder = Path()
         if machine.rank == 0:
@@ -242,6 +271,9 @@ def open_run(
             run.resume()
         else:
             run.save()
+        if run.writes and not (folder / TRAINED_ON).exists():
+            with cli.atomic(folder / TRAINED_ON) as file:
+                file.writelines(map(corpus.fingerprint, data.splits["train"]))
         yield run
 
 
@@ -256,10 +288,34 @@ def load_model(folder: str | Path, arm: str = "") -> tuple[GPT, Tokenizer, dict[
     require(step > 0, f"the run in {folder} has saved no training yet; {advice}")
     if not meta["progress"]["done"]:
         cli.hint(f"warning: the run in {folder} is unfinished, and was saved at step {step}; {advice}")
+    meta["config"]["data"] = find_corpus(meta, Path(folder))
     tokenizer = Tokenizer.from_json(meta["tokenizer"])
     if tokenizer.kind == "own":
         tokenizer = fit_again(meta, arm)
     return checkpoint.folded_model(meta["config"], tokenizer.vocab_size, weights), tokenizer, meta
+
+
+def find_corpus(meta: Mapping[str, Any], folder: Path) -> str:
+    """A run's --data, as it is to be written from here. An early run does not say in which folder it began."""
+    data = meta["config"]["data"]
+    places = [Path(meta.get("began_in", ".")), Path.cwd(), *folder.resolve().parents]
+    for place in places if data not in corpus.NAMED else []:
+        if (place / data).exists():
+            return data if place.resolve() == Path.cwd() else str(place / data)
+    return data
+
+
+def seen_in_training(text: corpus.Text, folder: Path, meta: Mapping[str, Any]) -> tuple[int, float]:
+    """How many of a text's paragraphs a run trained on, and their share of its characters."""
+    if (folder / TRAINED_ON).exists():
+        with open(folder / TRAINED_ON, "rb") as file:
+            return corpus.overlap(text, iter(partial(file.read, 8), b""))
+    with suppress(InputError), redirect_stderr(io.StringIO()):  # an early run has no such file
+        train = own_corpus(meta)["train"]
+        if train.sha256 == meta["corpus"]["train"]:
+            return corpus.overlap(text, map(corpus.fingerprint, train))
+    cli.hint(f"warning: {meta['config']['data']} is gone or changed, so this text may be the run's training text")
+    return 0, 0.0
 
 
 def own_corpus(meta: Mapping[str, Any]) -> corpus.Splits:

@@ -102,6 +102,7 @@ def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machi
         else:
             loss = head_loss(model.hidden(ids[:, :-1], model.table())[scored], model.table(), ids[:, 1:][scored])
         total += loss.item() * len(places) / math.log(2)
+        cli.require(math.isfinite(total), "the loss turned NaN or infinite while adapting; lower --adapt_lr")
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

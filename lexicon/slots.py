@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from lexicon import morph
-from lexicon.forests import entry
+from lexicon.forests import Spelling
 
 MOST_SLOTS = 300  # that are made from changes of spelling
 # A change's likeness to a slot is the cosine of their neighbours, and three more terms with these weights.
@@ -34,10 +34,10 @@ def edges_of(form: str, change: morph.Change) -> list[str]:
     return ends + ([f"{n}<{bare[:n]}" for n in sizes] if change.start_add or change.start_cut else [])
 
 
-def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str]) -> np.ndarray:
+def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str], spelling: Spelling) -> np.ndarray:
     """How the words before and after each row's forms differ from those around any: [rows, 2 * CONTEXTS]."""
-    words = regex.compile(morph.WORD + r"|\S").findall
-    paragraphs = [words(entry(paragraph)) for paragraph in islice(text, 50000)]
+    words = regex.compile(spelling.pattern + r"|\S").findall
+    paragraphs = [words(spelling.entry(paragraph)) for paragraph in islice(text, 50000)]
     counts = Counter(chain.from_iterable(paragraphs))
     common = dict(counts.most_common(100))
     kind = {word: word if word in common else without_accents(word)[-2:] for word in counts}  # or else its ending
@@ -107,7 +107,9 @@ class Slots:
         return int(self.sizes.argmin() if likeness.max() < ALIKE and self.sizes.min() == 0 else likeness.argmax())
 
 
-def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str], counts: Counter[str]) -> dict[str, str]:
+def slots_from_spelling(
+    lemma_of: dict[str, str], text: Iterable[str], counts: Counter[str], spelling: Spelling
+) -> dict[str, str]:
     """A slot for each form, where the source gives no features: how its spelling differs from its lemma's.
 
     One meaning has several changes (-ssa, -ssä). So from the commonest down, a change joins the slot whose forms are
@@ -117,7 +119,7 @@ def slots_from_spelling(lemma_of: dict[str, str], text: Iterable[str], counts: C
     for form, lemma in sorted(lemma_of.items()):
         by_change[morph.change_of(lemma, form)].append(form)
     row_of = {form: row for row, forms in enumerate(by_change.values()) for form in forms}
-    neighbours, changes = neighbours_of(row_of, len(by_change), text if by_change else []), {}
+    neighbours, changes = neighbours_of(row_of, len(by_change), text if by_change else [], spelling), {}
     for (change, forms), around in zip(by_change.items(), neighbours, strict=True):
         edges = Counter(edge for form in forms for edge in edges_of(form, change))
         use = sum(max(counts[form], 1) ** 0.7 for form in forms)

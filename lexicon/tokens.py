@@ -89,6 +89,9 @@ class Tokenizer:
         stored = {"format": FORMAT, "kind": self.kind, "pattern": self.pattern, "pieces": pieces}
         return stored | {"forms": self.forms} if self.forms else stored
 
+    def __reduce__(self) -> tuple:
+        return Tokenizer.from_json, (self.to_json(),)  # without the encoder and its caches, which change with use
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tokenizer":
         if "tokens" in stored:
@@ -216,6 +219,9 @@ class Outside(Tokenizer):
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT} | {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __reduce__(self) -> tuple:
+        return Tokenizer.from_json, (self.to_json(),), None if self.document else {"inner": self.inner}
 
 
 class Document:

@@ -1,51 +1,73 @@
-"""compare.py's --tune: the same few trials for each arm, on the validation split."""
+"""compare.py's --tune: a walk over each arm's rate, vocabulary and decay, on the validation split."""
 
 from typing import Any
 
-from lexicon import cli, pairing, runs, train
-from lexicon.jobs import Runner
+from lexicon import cli, optim, presets
+from lexicon.jobs import Job, Runner
+from lexicon.tokens import MAX_VOCAB
 
 TUNING_SEED = 1000
-TRIALS = 5
+TRIALS = 12  # the most for one arm
+MANY_PASSES = 4  # from which the decay is tried too
+
+Point = dict[str, float]  # flag -> value
+Trials = list[tuple[Point, float]]  # each with its validation bits/char
+
+
+def start_of(job: Job) -> Point:
+    """The values that an arm has without tuning."""
+    cfg, point = job.cfg, {"table_lr": job.cfg.table_lr}
+    if job.arm.tokenizer != "json":  # whose vocabulary is fixed
+        point["vocab"] = cfg.vocab
+    passes = optim.rough_passes(cfg, job.data.tokenizer.vocab_size, len(job.data.streams["train"]))
+    if passes >= MANY_PASSES:
+        point["weight_decay"] = presets.rounded(optim.decay_of(cfg, passes)) or presets.STUDY["weight_decay"]
+    return point
+
+
+def as_flags(point: Point) -> list[str]:
+    whole_decay = ["--repeat_decay=0"] if "weight_decay" in point else []
+    return [f"--{key}={value}" for key, value in point.items()] + whole_decay
+
+
+def best_of(trials: Trials) -> Point:
+    return min(trials, key=lambda trial: trial[1])[0]  # of equals, the first
+
+
+def beyond(trials: Trials, key: str) -> list[Point]:
+    """The best point with one value halved or doubled, where that goes past all that was tried."""
+    best, tried = best_of(trials), [point[key] for point, _ in trials]
+    steps = [best[key] / 2, best[key] * 2]
+    if key == "vocab":
+        steps = [min(max(int(size), 257), MAX_VOCAB) for size in steps]
+    return [best | {key: value} for value in steps if not min(tried) <= value <= max(tried)]
+
+
+def next_points(trials: Trials) -> list[Point]:
+    """Each value is halved and doubled in turn. After that, the walk goes on wherever the best is at an edge."""
+    for key in sorted(best_of(trials), key=lambda key: len({point[key] for point, _ in trials})):
+        if points := beyond(trials, key):
+            return points[: TRIALS - len(trials)]
+    return []
 
 
 def search(runner: Runner, flags: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
-    """Each arm tries its table's rate halved and doubled, and then at the best of the three, its vocabulary."""
-    usual = {name: train.configure(own) for name, own in flags.items()}
-    tried: dict[str, dict[tuple[float, int], float]] = {name: {} for name in flags}  # (rate, vocabulary) -> score
-
-    def attempt(points: list[tuple[str, float, int]]) -> None:
-        planned = []
-        for name, rate, vocab in points:
-            planned.append(runner.plan([*with_values(flags[name], rate, vocab), f"--seed={TUNING_SEED}"]))
-        list(runner.finish(planned))
-        for (name, rate, vocab), job in zip(points, planned, strict=True):
-            tried[name][rate, vocab] = pairing.load(job.folder / runs.RESULT)["valid"]["bits_per_char"]
-
-    def best_of(name: str) -> tuple[float, int]:
-        return min(tried[name], key=tried[name].__getitem__)  # of equals, the first
-
-    attempt([(name, cfg.table_lr * factor, cfg.vocab) for name, cfg in usual.items() for factor in (1, 0.5, 2)])
-    points = []
-    for name, cfg in usual.items():
-        if cfg.arm.endswith(".json"):  # its vocabulary is fixed, so it gets two more rates
-            points += [(name, cfg.table_lr * factor, cfg.vocab) for factor in (0.25, 4)]
-        else:
-            points += [(name, best_of(name)[0], vocab) for vocab in (max(cfg.vocab // 2, 257), cfg.vocab * 2)]
-    attempt(points)
+    """Each arm's best values, those of them that are still at an edge, and its trials."""
+    trials: dict[str, Trials] = {name: [] for name in flags}
+    points = [(name, start_of(runner.plan(own))) for name, own in flags.items()]
+    while points:
+        jobs = [runner.plan([*flags[name], *as_flags(point), f"--seed={TUNING_SEED}"]) for name, point in points]
+        list(runner.finish(jobs))
+        for (name, point), job in zip(points, jobs, strict=True):
+            trials[name].append((point, job.result()["valid"]["bits_per_char"]))
+        points = [(name, point) for name in flags for point in next_points(trials[name])]
 
     found = {}
-    for name, scores in tried.items():
-        rate, vocab = best_of(name)
-        edges = []
-        for key, best, values in ("table_lr", rate, {r for r, _ in scores}), ("vocab", vocab, {v for _, v in scores}):
-            if len(values) > 1 and best in (min(values), max(values)):
-                edges.append(key)
-                cli.hint(f"warning: the best {key} of {name} is at the search's edge; try {name}:{key}={best:g} next")
-        trials = [{"table_lr": r, "vocab": v, "valid": score} for (r, v), score in scores.items()]
-        found[name] = {"table_lr": rate, "vocab": vocab, "at_edge": edges, "trials": trials}
+    for name, own in trials.items():
+        best = best_of(own)
+        edges = [key for key in best if beyond(own, key)]
+        for key in edges:
+            still = f"after {TRIALS} trials the best {key} of {name} is still at the search's edge"
+            cli.hint(f"warning: {still}; try {name}:{key}={best[key]:g} next")
+        found[name] = best | {"at_edge": edges, "trials": [point | {"valid": score} for point, score in own]}
     return found
-
-
-def with_values(flags: list[str], rate: float, vocab: int) -> list[str]:
-    return [*flags, f"--table_lr={rate}", f"--vocab={vocab}"]

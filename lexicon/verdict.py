@@ -7,23 +7,34 @@ from lexicon import stats
 from lexicon.pairing import Result
 
 
-def verdict(gap: stats.Estimate) -> str:
+def verdict(gap: stats.Estimate, over_text: stats.Estimate) -> str:
+    """An arm is better or worse only if that holds both over the seeds and over the text."""
     low, high = gap.bounds
     if gap.n == 1:
         return "no verdict from one seed"
     if gap.mean == gap.sd == 0:
         return "identical"
-    if high < 0 or low > 0:
-        return "better" if high < 0 else "worse"
+    text_low, text_high = over_text.bounds
+    if max(high, text_high) < 0:
+        return "better"
+    if min(low, text_low) > 0:
+        return "worse"
+    if text_low <= 0 <= text_high:
+        both = "both intervals take" if low <= 0 <= high else "the interval over the text takes"
+        return f"unclear: {both} in zero; it needs a larger test split"
     needed = stats.seeds_to_settle(gap)
     seeds = (
         f"about {needed} seeds would settle it" if needed else f"over {stats.MOST_SEEDS:,} seeds would not settle it"
     )
-    return f"unclear: the interval takes in zero; {seeds}"
+    return f"unclear: the interval over seeds takes in zero; {seeds}"
 
 
 def interval(found: stats.Estimate) -> list[float] | None:
     return list(found.bounds) if found.n > 1 else None
+
+
+def passes_of(run: Result) -> float:
+    return run["steps"] * run["config"]["batch_size"] * run["config"]["block_size"] / run["train_tokens"]
 
 
 def summarise(runs: list[Result], baseline: list[Result]) -> dict[str, Any]:
@@ -40,9 +51,12 @@ def summarise(runs: list[Result], baseline: list[Result]) -> dict[str, Any]:
         "bits_per_char": [run["bits_per_char"] for run in runs],
         "difference": gap.mean,
         "interval": interval(gap),
-        "verdict": "baseline" if runs is baseline else verdict(gap),
+        "verdict": "baseline" if runs is baseline else verdict(gap, over_text),
         "text_interval": interval(over_text),
         "by_word_seen": {kind: gap_in("seen", kind) / sum(chars) for kind in runs[0]["test_parts"]["seen"]},
+        "vocab_size": runs[0]["vocab_size"],
+        "train_tokens": runs[0]["train_tokens"],
+        "passes": fmean(map(passes_of, runs)),
         "parameters": sum(runs[0]["parameters"].values()),
         "flops": fmean(run["flops"] for run in runs),
         "seconds": fmean(run["seconds"] for run in runs),

@@ -1,15 +1,16 @@
 """Other people's lists of forms and lemmas: the files of UniMorph, MorphyNet and CoNLL-U."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import sys
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import regex
 
 from lexicon import cli, readers
-from lexicon.forests import entry
-from lexicon.morph import WORD
+from lexicon.forests import Spelling
 
 
 class Reading(NamedTuple):
@@ -20,9 +21,12 @@ class Reading(NamedTuple):
     weight: float = 1.0
 
 
+Row = tuple[str, str, str]  # form, lemma, slot
 Readings = dict[str, list[Reading]]  # by the form's entry
 STRESS = regex.compile(r"(?<=\p{Cyrillic})[\u0300\u0301]|[\u02c8\u02cc]")  # which dictionaries mark, and texts do not
-LAYOUTS = "the 3 columns of UniMorph, the 4 or 6 of MorphyNet, or the 10 of CoNLL-U, with tabs between"
+ACCENTS = regex.compile(r"[\u0300-\u0304\u030f\u0311\u0323]")  # on other letters, these may be stress or spelling
+LONG_SENTENCE = 12  # characters; a shorter one may stand in any text by chance
+LAYOUTS = "the 3 or 4 columns of UniMorph, the 4 or 6 of MorphyNet, or the 10 of CoNLL-U, with tabs between"
 
 
 class Edge(NamedTuple):
@@ -61,37 +65,107 @@ def read_morphynet(path: Path) -> list[Edge]:
     return edges
 
 
-def read_row(cells: list[str]) -> tuple[str, str, str] | None:
-    """(form, lemma, slot), or None if the cells have no known layout."""
-    if len(cells) == 10:  # CoNLL-U. A compound's lemma may have marks between its parts
+def plain_lemma(written: str) -> str:
+    """A treebank's lemma without the marks between a compound's parts, and without the endings that follow a `+`."""
+    return regex.sub("[#_=|]", "", written).partition("+")[0]
+
+
+def read_row(cells: list[str]) -> Row | None:
+    """None if the cells have no known layout."""
+    if len(cells) == 10:  # CoNLL-U
         slot = "" if cells[5] == "_" else f"{cells[3]}.{cells[5]}".lower()
         whole_word = cells[0].isdigit()
-        return cells[1] if whole_word else "", cells[2].replace("#", ""), slot
+        return cells[1] if whole_word else "", plain_lemma(cells[2]), slot
     if edge := edge_of(cells):
         return edge.target, edge.source, edge.slot
+    if len(cells) == 4 and regex.fullmatch(r"[\w.]*:[\w.]*", cells[2]):  # UniMorph's derivations, such as N:ADJ
+        source, target, _, affix = (cell.lower() for cell in cells)
+        before = not affix.startswith("-") and (affix.endswith("-") or not target.endswith(affix))
+        return cells[1], source, f"{'pre' if before else 'suf'}.{affix.strip('-')}"
     if len(cells) in (3, 4):  # UniMorph, or MorphyNet's inflections
         return cells[1], cells[0], regex.sub("[;|]", ".", cells[2].lower())
     return None
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, str, str]]:
-    """The rows whose form and lemma are each one word, as entries."""
-    is_word = regex.compile(WORD).fullmatch
+def sentences_of(path: Path) -> Iterator[tuple[str, list[tuple[str, list[str]]]]]:
+    """A treebank's sentences, without their spaces, each with its rows. In another file each row stands alone."""
+    text, rows, covered = "", list[tuple[str, list[str]]](), 0
     for place, cells in read_cells(path):
-        if not (row := read_row(cells)):
-            raise cli.InputError(f"{place}: expected {LAYOUTS}")
-        form, lemma = STRESS.sub("", entry(row[0])), STRESS.sub("", entry(row[1]))
-        if is_word(form) and is_word(lemma):
-            yield form, lemma, row[2]
+        if len(cells) != 10:
+            yield "", [(place, cells)]
+            continue
+        first, _, last = cells[0].partition("-")  # 3-4 is one written word, which rows 3 and 4 then analyse
+        if first == "1" and rows and not rows[-1][1][0].startswith("1-"):
+            yield text, rows
+            text, rows, covered = "", [], 0
+        rows.append((place, cells))
+        if first.isdecimal() and int(first) > covered:
+            text, covered = text + "".join(cells[1].split()), int(last if last.isdecimal() else first)
+    yield text, rows
 
 
-def read_source(path: Path) -> Readings:
-    found: Readings = defaultdict(list)
-    strings: dict[str, str] = {}  # each lemma and slot is held once
-    for form, lemma, slot in read_rows(path):
-        found[form].append(Reading(strings.setdefault(lemma, lemma), strings.setdefault(slot, slot)))
-    cli.require(found, f"{path} has no row with a form and a lemma of one word each; expected {LAYOUTS}")
-    lemmas = {reading.lemma for readings in found.values() for reading in readings}
-    swapped = len(lemmas) > 1.5 * len(found) + 10
+def read_rows(path: Path, spelling: Spelling, held_out: Iterable[str]) -> Iterator[Row]:
+    """The rows whose form and lemma are each one word, as entries. A held-out sentence would give its words away."""
+    is_word, is_held_out = regex.compile(spelling.pattern).fullmatch, finder_of(held_out)
+    for sentence, rows in sentences_of(path):
+        for place, cells in [] if sentence and is_held_out(sentence) else rows:
+            if not (row := read_row(cells)):
+                raise cli.InputError(f"{place}: expected {LAYOUTS}")
+            form, lemma = STRESS.sub("", spelling.entry(row[0])), STRESS.sub("", spelling.entry(row[1]))
+            if is_word(form) and is_word(lemma):
+                yield form, lemma, row[2]
+
+
+def finder_of(paragraphs: Iterable[str]) -> Callable[[str], bool]:
+    """Whether a sentence, without its spaces, is one of these paragraphs, or is a long one that stands inside one."""
+    whole = {"".join(paragraph.split()) for paragraph in paragraphs}
+    joined = "\n".join(whole)
+    return lambda sentence: sentence in whole or (len(sentence) >= LONG_SENTENCE and sentence in joined)
+
+
+def without_stress(rows: list[Row], words: Collection[str]) -> list[Row]:
+    """Drop the accents that the text's `words` lack.
+
+    An accented letter marks stress if the text has more of the rows' words without its accent than with it. Once the
+    rows are known to mark stress, so does an accented letter that the text never has.
+    """
+    listed = {word for row in rows for word in row[:2]}
+    letters = set(regex.findall(r"\X", " ".join(listed)))
+    bare = {letter: unaccented(letter) for letter in letters if unaccented(letter) != letter}
+    votes: Counter[str] = Counter()  # for stress, less those against
+    for word in listed:
+        if word in words or (unaccented(word) in words and unaccented(word) not in listed):
+            votes.update({letter: -1 if word in words else 1 for letter in regex.findall(r"\X", word)})
+    stressed = {letter for letter in bare if votes[letter] > 0}
+    if not stressed:
+        return rows
+    stressed |= bare.keys() - set(regex.findall(r"\X", " ".join(words)))
+
+    def respelled(word: str) -> str:
+        if word in words:
+            return word
+        return "".join(bare[letter] if letter in stressed else letter for letter in regex.findall(r"\X", word))
+
+    new = {word: respelled(word) for word in listed}
+    return [(new[form], new[lemma], slot) for form, lemma, slot in rows]
+
+
+def unaccented(word: str) -> str:
+    return unicodedata.normalize("NFC", ACCENTS.sub("", unicodedata.normalize("NFD", word)))
+
+
+def read_source(path: Path, spelling: Spelling, words: Collection[str], held_out: Iterable[str]) -> Readings:
+    """`words` are the entries of the training text."""
+    rows = [(form, sys.intern(lemma), sys.intern(slot)) for form, lemma, slot in read_rows(path, spelling, held_out)]
+    cli.require(rows, f"{path} has no row with a form and a lemma of one word each; expected {LAYOUTS}")
+    found = by_form(without_stress(rows, words) if words else rows)
+    swapped = len({lemma for _, lemma, _ in rows}) > 1.5 * len(found) + 10
     cli.require(not swapped, f"{path} has far more lemmas than forms; its columns must be lemma, form, features")
+    return found
+
+
+def by_form(rows: Iterable[Row]) -> Readings:
+    found: Readings = defaultdict(list)
+    for form, lemma, slot in rows:
+        found[form].append(Reading(lemma, slot))
     return found

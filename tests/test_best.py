@@ -144,3 +144,28 @@ def test_the_bits_of_the_kinds_add_up_to_the_runs_own_difference(flags, capsys):
     for names, cause in ("best,free", "different tokens"), ("best,affine", "no two runs"):
         with pytest.raises(cli.InputError, match=cause):
             savings.main([f"--arms={names}", "--device=cpu"])
+
+
+@pytest.mark.parametrize("table", [AffineEmbedding, FactoredEmbedding])
+@pytest.mark.parametrize("training", [False, True])
+def test_any_write_to_a_parameter_reaches_the_next_lookup(table, training, tokens, forest):
+    embedding, ids = table.from_vocab(tokens, forest, 8), torch.arange(len(tokens))
+    with torch.set_grad_enabled(training):
+        for row in 5, 6, 7:
+            before = embedding(ids)
+            embedding.E.data[row, 1] += 1
+            assert torch.equal(embedding.weight, embedding.table()) and not torch.equal(embedding(ids), before)
+
+
+@pytest.mark.parametrize("arm", ["free", "affine", "best"])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_by_example_under_vmap_are_those_of_each_example(arm, tokens, forest):
+    model, batch = build(arm, tokens, forest), torch.randint(len(tokens), (3, 1, 9))
+
+    def loss(parameters, ids):
+        return torch.func.functional_call(model, parameters, (ids[:, :-1], ids[:, 1:]))
+
+    found = torch.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), batch)
+    for i, ids in enumerate(batch):
+        expected = torch.autograd.grad(model(ids[:, :-1], ids[:, 1:]), list(model.parameters()))
+        assert_close([gradients[i] for gradients in found.values()], list(expected))

@@ -47,7 +47,7 @@ def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, run):
     command, env = [sys.executable, ROOT / "train.py", *argv], os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         next(line for line in process.stdout if "  loss " in line)
-        while not Path("run/checkpoint.npz.partial").exists():
+        while not list(Path("run").glob("checkpoint.npz*.partial")):
             assert process.poll() is None
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(cli.InputError, match="a run is alive"):
@@ -55,6 +55,7 @@ def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, run):
         process.kill()
     assert not Path("run/result.json").exists()
     assert train.main([*argv, "--resume"])["test"] == result_in(run)["test"]
+    assert not list(Path("run").glob("*.partial"))
 
 
 def test_a_run_killed_after_its_last_save_resumes(flags, run):

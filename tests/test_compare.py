@@ -3,20 +3,24 @@
 import csv
 import json
 import random
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
 import tokenizers
-from conftest import AWKWARD, CPU, ROOT, interrupted, write_lines
+from conftest import AWKWARD, CPU, ROOT, build, interrupted, result_in, write_lines
 
 from lexicon import (
     arms,
     cli,
     compare,
     evaluate,
+    jobs,
     optim,
     own,
     probe,
@@ -24,7 +28,6 @@ from lexicon import (
     sample,
     stats,
     train,
-    tuning,
     verdict,
 )
 from lexicon.own import digest
@@ -106,27 +109,20 @@ def test_the_table_has_paired_intervals_at_equal_flops_and_the_parts_add_up(flag
         ]
 
 
-def test_tuning_gives_each_arm_the_same_trials_and_chooses_on_the_validation_split(flags, in_process, capsys):
-    argv = [*flags, "--arms=bpe-trained,best", "--seeds=1", "--tune", "--steps=5", "--table_lr=0.001"]
-    for name, row in compare.main(argv)["arms"].items():
-        trials = [cfg for cfg in in_process if cfg.arm == name and cfg.seed == tuning.TUNING_SEED]
-        assert [(cfg.table_lr, cfg.vocab) for cfg in trials] == [
-            *[(0.001, 800), (0.0005, 800), (0.002, 800)],
-            *[(0.002, 400), (0.002, 1600)],
-        ]
-        best = min(row["tuning"]["trials"], key=lambda trial: trial["valid"])
-        (final,) = (cfg for cfg in in_process if cfg.arm == name and cfg.seed == 0)
-        assert (final.table_lr, final.vocab) == (best["table_lr"], best["vocab"])
-    out, err = capsys.readouterr()
-    assert "the best table_lr of best is at the search's edge" in err and "no verdict from one seed\n" in out
-
-
 @pytest.mark.parametrize(
-    ("gaps", "words"),
-    [([-1, -1.1], "better"), ([1, 1.1], "worse"), ([-1, -3, 1], "about 18 seeds"), ([-1, 1], "would not settle")],
+    ("seeds", "text", "words"),
+    [
+        ([-1, -1.1], [-1, -1.1], "better"),
+        ([1, 1.1], [1, 1.1], "worse"),
+        ([-1, -1.1], [-3, 1], "unclear: the interval over the text"),
+        ([1, 1.1], [3, -1], "unclear: the interval over the text"),
+        ([-1, -1.1], [-1], "unclear: the interval over the text"),
+        ([-1, -3, 1], [-1, -1.1], "about 18 seeds"),
+        ([-1, 1], [-1, -1.1], "would not settle"),
+    ],
 )
-def test_a_verdict_is_in_words(gaps, words):
-    assert words in verdict.verdict(stats.estimate(gaps))
+def test_a_verdict_holds_over_the_seeds_and_over_the_text(seeds, text, words):
+    assert words in verdict.verdict(stats.estimate(seeds), stats.estimate(text))
 
 
 def test_worth_is_read_only_between_measured_points():
@@ -254,3 +250,105 @@ def test_a_tokenizer_json_is_an_arm_only_if_it_loses_nothing(fault, flags, prose
     assert capsys.readouterr().out.split()[-3] == f"{result['bits_per_char']:.4f}"
     tokenizer = runs.load_model("run")[1]
     assert tokenizer.decode(tokenizer.encode_paragraph(AWKWARD[1])) == AWKWARD[1] + "\n"
+
+
+def quick(flags, names="bpe-trained,free"):
+    return [*flags, f"--arms={names}", "--seeds=1", "--steps=2", "--jobs=1"]
+
+
+def edit_source(monkeypatch, module, everywhere=True):
+    edited = cli.SOURCES | {module: cli.SOURCES.get(module, "") + "# edited"}
+    monkeypatch.setattr(cli, "read_sources", lambda: edited)
+    if everywhere:  # as for a process that starts after the edit
+        monkeypatch.setattr(cli, "SOURCES", edited)
+
+
+def test_a_result_is_not_reused_once_the_code_that_trained_it_has_changed(flags, in_process, monkeypatch):
+    compare.main(quick(flags))
+    for module, n_runs in ("page", 2), ("model", 4), ("optim", 6), ("train", 8):
+        edit_source(monkeypatch, module)
+        compare.main(quick(flags))
+        assert len(in_process) == n_runs
+
+
+def test_no_module_that_a_run_imports_is_left_out_of_its_code():
+    check = "import sys, lexicon.train; print(*[name[8:] for name in sys.modules if name.startswith('lexicon.')])"
+    imported = set(subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).split())
+    assert "model" in imported and imported <= cli.SOURCES.keys() - runs.TRAIN_NOTHING
+
+
+@pytest.mark.parametrize("what", ["file", "helper", "text", "dictionary", "code"])
+def test_an_edit_during_a_comparison_stops_it_and_leaves_no_mixture(what, flags, data, in_process, monkeypatch):
+    def originals():
+        shutil.copytree(data, "text", dirs_exist_ok=True)
+        arm_file("import helper" + BASELINE), arm_file("", "helper.py"), arm_file('{"parent": {}}', "forest.json")
+
+    def edit_and_start(job, environment, start=jobs.start):
+        if len(in_process) == 3:
+            edits[what]()
+        start(job, environment)
+
+    originals()
+    argv = [*quick(flags, "affine:dictionary=forest.json,mine.py"), "--data=text", "--seeds=3"]
+    with monkeypatch.context() as patch:
+        edits = {
+            "file": lambda: arm_file(BASELINE + "# edited"),
+            "helper": lambda: arm_file("# edited", "helper.py"),
+            "text": lambda: write_lines(Path("text/test.txt"), ["Other text."]),
+            "dictionary": lambda: arm_file('{"parent": {"objects": ["plural", "object"]}}', "forest.json"),
+            "code": lambda: edit_source(patch, "model", everywhere=False),
+        }
+        patch.setattr(jobs, "start", edit_and_start)
+        with pytest.raises(cli.InputError, match=f"the {what.replace('helper', 'file')} of .* changed"):
+            compare.main(argv)
+    assert not Path("runs/compare/compare.json").exists()
+    originals()
+    rows = compare.main(argv)["arms"].values()
+    assert len(in_process) == 7  # only the run that read something else is trained again
+    for row in rows:
+        read = [{k: v for k, v in result_in(folder).items() if k.endswith("sha256")} for folder in row["runs"]]
+        assert read == read[:1] * 3
+
+
+def test_two_arms_each_get_the_helper_beside_them():
+    for size in 300, 400:
+        arm_file(f"size = {size}", f"{size}/helper.py")
+        arm_file("import helper\ndef embedding(tokens, dim): return helper.size", f"{size}/arm.py")
+    assert [own.load(f"{size}/arm.py").embedding([], 0) for size in (300, 400, 300)] == [300, 400, 300]
+
+
+def test_the_table_shows_each_arms_tokens_vocabulary_and_passes(flags, in_process, capsys):
+    compare.main(quick(flags, f"morph,{ROOT}/examples/ngrams.py:vocab=500"))
+    header, *rows = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[-5:-2])
+    assert header[-7:-4] == ["tokens", "vocab", "passes"]
+    assert [row[-7:-5] for row in rows] == [["morph", "800"], ["bpe-trained", "500"]]
+    row = json.loads(Path("runs/compare/compare.json").read_text())["arms"]["morph"]
+    assert row["passes"] == 2 * 16 * 32 / row["train_tokens"]
+
+
+def test_the_answer_for_other_data_is_kept(flags, in_process, capsys):
+    compare.main(quick(flags))
+    compare.main(quick(flags))
+    first = Path("runs/compare/compare.json").read_text()
+    assert not Path("runs/compare/earlier-1").exists()
+    compare.main([*quick(flags), "--paras=300"])
+    assert Path("runs/compare/earlier-1/compare.json").read_text() == first and "earlier-1" in capsys.readouterr().err
+
+
+def test_two_writers_of_one_file_do_not_collide():
+    with cli.atomic(Path("file")) as first, cli.atomic(Path("file")) as second:
+        first.write(b"the first"), second.write(b"second")
+    assert [path.read_bytes() for path in Path().iterdir()] == [b"the first"]
+
+
+@pytest.mark.parametrize("arm", ["morph:rank=8", "translate:rank=8", "best-nodict:source=voikko", "a.json:vocab=999"])
+def test_a_setting_that_does_nothing_is_refused(arm, flags, in_process):
+    with pytest.raises(cli.InputError, match="has no effect"):
+        compare.main(quick(flags, f"bpe-trained,{arm}"))
+    assert not in_process
+
+
+@pytest.mark.parametrize("arm", [arm for arm in arms.ARMS if not arm.startswith("proto")])
+def test_the_rank_is_said_to_do_nothing_just_where_it_does_nothing(arm, forest_v3):
+    models = [build(arm, [" walk", " walked"], forest_v3, f"--rank={rank}") for rank in (1, 2)]
+    assert (train.size(models[0]) == train.size(models[1])) == ("rank" in arms.unused_flags(arm))

@@ -5,6 +5,7 @@ import html
 import io
 import json
 import lzma
+import random
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -13,7 +14,7 @@ import pyarrow.parquet
 import pytest
 from conftest import AWKWARD, script, write_lines
 
-from lexicon import cli, corpus, downloads, readers
+from lexicon import cli, corpus, downloads, minimal_pairs, readers
 
 LINES = [f"Paragraph {i}." for i in range(97)] + AWKWARD
 TEXT = "\n".join(LINES) + "\n"
@@ -57,6 +58,8 @@ BAD = {
     "a.html": (b"<p>text</p>\n" * 50, "is HTML"),
     "page": (b"<!DOCTYPE html>\n" * 50, "is HTML"),
     "no_text.csv": (b"id,body\n1,a\n", 'CSV with no "text" column'),
+    "comma.csv": (b"id,text,\n1,Hello, world\n", "line 2: 3 CSV cells under a header of 2.*Hello"),
+    "short.csv": (b",text\n1\n", "line 2: 1 CSV cells"),
     "broken.jsonl": (b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
     "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
     "empty.txt": (b" \n\n", "is empty"),
@@ -244,3 +247,41 @@ def test_unreachable_wikitext_names_the_other_corpora(hub_cache, offline):
     with pytest.raises(cli.InputError, match=r"--data=demo.*--data=PATH"):
         corpus.load("wikitext")
     assert len(offline) <= 2  # no long series of retries
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Stop."', "Go."],
+        ['"Open', "middle", 'close"'],
+        ['"Open', "never closed"],
+        ['"Stop," he said.'],
+        ["Hello, world."],
+    ],
+)
+def test_a_tsv_without_quoting_is_read_as_it_stands(texts):
+    rows = [f"{i}\t{text}" for i, text in enumerate(texts)]
+    assert list(readers.read([write_lines(Path("a.tsv"), ["id\ttext", *rows])])) == texts
+    if "middle" not in texts:  # in one column, that is a quoted field of three lines
+        assert list(readers.read([write_lines(Path("a.tsv"), ["text", *texts])])) == texts
+    pairs = write_lines(Path("pairs.tsv"), ["sen\twrong_sen", *(f"{text}\tx" for text in texts)])
+    assert minimal_pairs.read_file(pairs) == [(text, "x") for text in texts]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_any_table_that_a_csv_writer_makes_comes_back(delimiter, quoting):
+    rng = random.Random(0)
+    for _ in range(300):
+        texts = [
+            "".join(rng.choices('aab ",;' + rng.choice("\t\n"), k=rng.randrange(4))) + rng.choice('x"')
+            for _ in range(3)
+        ]
+        columns = rng.choice([["text"], ["id", "text"], ["text", "id"]])
+        path = Path("a.tsv" if delimiter == "\t" else "a.csv")
+        if columns == ["text"] and delimiter == ";":
+            continue  # nothing in such a file names its delimiter
+        with open(path, "w", newline="") as file:
+            writer = csv.DictWriter(file, columns, delimiter=delimiter, quoting=quoting, extrasaction="ignore")
+            writer.writeheader(), writer.writerows({"id": 1, "text": text} for text in texts)
+        assert list(readers.read_csv(path)) == texts

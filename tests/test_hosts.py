@@ -141,3 +141,13 @@ def test_the_docs_snippet_trains_a_nanogpt_and_leaves_it_plain():
     exec(snippet, scope := {"model": model, "tokens": TOKENS, "batches": [(IDS, IDS)] * 3})
     assert model(IDS, IDS)[1] < before and list(model.state_dict()) == keys
     assert [group["lr"] for group in scope["optimizer"].param_groups] == pytest.approx([1e-3, 1e-3 / 3])
+
+
+@torch.no_grad()
+def test_a_write_between_two_passes_or_two_generations_is_seen():
+    model = trained(host())
+    for use in lambda: model(IDS), lambda: model.generate(IDS[:1], max_new_tokens=2):
+        use()
+        model.get_input_embeddings().shared.E.data[1:, 1] += 1
+        assert torch.equal(model(IDS).logits, lexicon.fold(copy.deepcopy(model))(IDS).logits)
+    assert "generate" not in vars(lexicon.fold(model))

@@ -16,12 +16,16 @@ import pytest
 import torch
 import transformers
 from conftest import AWKWARD, MODERN, ROOT, interrupted, write_lines
+from lexicon.model import FactoredEmbedding, find_links
 from lexicon.morph import Morph
 from torch.testing import assert_close
 
 from lexicon import (
+    analysers,
+    arms,
     build_dictionary,
     cli,
+    corpus,
     dictionaries,
     export,
     fitting,
@@ -32,12 +36,14 @@ from lexicon import (
     train,
 )
 from lexicon import morph as morph_file
+from lexicon.forests import Spelling
 from lexicon.slots import neighbours_of, slots_from_spelling
 from lexicon.tokens import BYTES, Segmenting
 
 LINKS = "talossa in talo, kadussa in katu, madussa in matu, kylässä in kylä, talot pl talo, kadut pl katu"
 LINKS += ", dibaca pass baca, ditulis pass tulis, gemacht ptcp machen, gesagt ptcp sagen, häuser pl haus"
 LINKS += ", ışıklar pl ışık, işıklar pl işık, insanlar pl insan, strassen pl strasse, книги pl книга, می‌رود go رفت"
+LINKS += ", won't neg will, won past win, здоров'ям ins здоров'я, ям pl яма"
 FOREST = {"parent": {form: [slot, lemma] for form, slot, lemma in map(str.split, LINKS.split(", "))}}
 TEXT = [" ".join(FOREST["parent"]), "satu makan fragen auto"]
 TAILED = ["talossakin kadussakin madussakin talotkin kadutkin"]
@@ -69,9 +75,11 @@ def shown(morph, text):
         ("Dimakan", "^ makan<pass>"),
         ("gefragt", "fragen<ptcp>"),
         ("Kaupassa", "^ kaupa<in>"),  # nor has its lemma, so it is read as words that end like it
-        ("tuntematon", "tuntematon"),
+        ("tuntemattomuus", "tuntemattomuus"),
         ("»Auto, Auto", "»^ auto, ^ auto"),
         ("McAuto", "McAuto"),
+        ("won't 'won'", "will<neg> 'win<past>'"),
+        ("здоров'ям", "здоров'я<ins>"),
     ],
 )
 def test_a_word_is_its_lemma_and_an_operator_whatever_its_case(morph, word, split):
@@ -79,13 +87,14 @@ def test_a_word_is_its_lemma_and_an_operator_whatever_its_case(morph, word, spli
 
 
 @pytest.mark.parametrize("shuffle_seed", [None, 1])
-def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed):
-    morph, rng = Morph.fit(TEXT + TAILED, FOREST, shuffle_seed=shuffle_seed), random.Random(0)
+@pytest.mark.parametrize("more", [[], ["Işıklar İnsanlar"]], ids=["usual", "Turkish"])
+def test_any_text_comes_back_even_through_another_process_s_file(shuffle_seed, more):
+    morph, rng = Morph.fit(TEXT + TAILED + more, FOREST, shuffle_seed=shuffle_seed), random.Random(0)
     morph.save("morph.json")
     other = Morph.load("morph.json")
     bits = [
         *" ".join(TEXT).split(),
-        *"\ue000\ue001\ue002\ue3fe\ue3ff\ue400\u200c\u0301\u0345İıßΣςǅℂ \n,\ud800",
+        *"''\u2019\ue000\ue001\ue002\ue3fe\ue3ff\ue400\u200c\u0301\u0345İıßΣςǅℂ \n,\ud800",
         "kin",
         "ssa",
         "di",
@@ -215,7 +224,7 @@ def test_a_morph_run_resumes_samples_and_exports_with_plain_text_in_and_out(flag
             assert ids == ours.encode_paragraph(line) and theirs.decode(ids) == line + "\n"
     ids = torch.tensor([ours.encode(" objects are called")])
     assert_close(generate.model(ids).logits, model(ids), atol=2e-5, rtol=0)
-    with pytest.raises(ValueError):  # and never raw text read as if it were split
+    with pytest.raises(Exception, match="trust_remote_code=True"):  # and never raw text read as if it were split
         transformers.AutoTokenizer.from_pretrained("hf", trust_remote_code=False)("objects")
 
 
@@ -256,7 +265,7 @@ def test_of_two_lemmas_the_commoner_wins_and_a_cycle_is_broken():
 
 def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
     lemma_of = {lemma + "ssa": lemma for lemma in ("talo", "kala", "auto")} | {"kylässä": "kylä", "naisessa": "nainen"}
-    slots = slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"}, [], Counter())
+    slots = slots_from_spelling(lemma_of | {"talosta": "talo", "kalasta": "kala"}, [], Counter(), Spelling())
     assert len({slots[form] for form in lemma_of}) == 1 and slots["talosta"] == slots["kalasta"] != slots["talossa"]
 
 
@@ -264,7 +273,7 @@ def test_changes_with_one_meaning_share_a_slot_and_those_of_one_lemma_do_not():
 def test_a_change_that_is_little_like_a_slot_joins_it_only_if_the_slot_is_large(n_lemmas, joins):
     lemmas = [f"k{vowel}{consonant}a" for vowel in "aeiou" for consonant in "lmrst"][:n_lemmas]
     lemma_of = {lemma + "an": lemma for lemma in lemmas} | {"taloon": "talo"}
-    slots = slots_from_spelling(lemma_of, [], Counter())
+    slots = slots_from_spelling(lemma_of, [], Counter(), Spelling())
     assert (slots["taloon"] == slots["kalaan"]) == joins
 
 
@@ -272,14 +281,14 @@ def test_the_neighbours_of_one_common_form_do_not_drown_those_of_many_rare_ones(
     rare = [f"k{vowel}{consonant}a" for vowel in "aeiou" for consonant in "lmrstvnphj"]
     row_of = dict.fromkeys(["common", *rare], 0) | {"first": 1, "second": 2}
     text = ["a common"] * 1000 + [f"b {form}" for form in rare] * 4 + ["a first", "b second"] * 1000
-    mixed, after_a, after_b = neighbours_of(row_of, 3, text)
+    mixed, after_a, after_b = neighbours_of(row_of, 3, text, Spelling())
     assert mixed @ after_b > 0 > mixed @ after_a
 
 
 def test_the_commonest_change_chooses_again_once_the_slots_are_there():
     lemmas = [f"k{vowel}{consonant}{last}" for vowel in "aeiou" for consonant in "lmrst" for last in "aä"]
     lemma_of = {lemma + lemma[-1] + "n": lemma for lemma in lemmas} | {"taloon": "talo"}
-    assert len(set(slots_from_spelling(lemma_of, [], Counter(taloon=10000)).values())) == 1
+    assert len(set(slots_from_spelling(lemma_of, [], Counter(taloon=10000), Spelling()).values())) == 1
 
 
 @pytest.mark.parametrize(
@@ -288,6 +297,8 @@ def test_the_commonest_change_chooses_again_once_the_slots_are_there():
         ("fi", "simplemma", FINNISH, {"talossa": "talo", "kissoja": "kissa", "xqzzyssä": None}),
         ("fi", "voikko", FINNISH, {"talossa": "talo", "juoksivat": "juosta", "xqzzyssä": None}),
         ("ru", "pymorphy3", ["Еще зеленые елки бутявками"], {"елки": "елка", "еще": None, "бутявками": None}),
+        ("uk", "simplemma", ["здоров\u2019ям, сім'ї"], {"здоров'ям": "здоров'я", "сім'ї": "сім'я", "ям": None}),
+        ("tr", "simplemma", ["Işıklar, İki ışık, iki İnsanlar"], {"ışıklar": "ışık", "insanlar": "insan", "iki": None}),
         ("hr", "simplemma", ["Kućama"], {"kućama": "kuća"}),
     ],
 )
@@ -308,7 +319,7 @@ def test_a_language_needs_no_flag_but_its_code_and_the_log_names_the_source(flag
     assert "give the text's own --language" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "pymorphy3", None)
     for more, cause in {
-        "--language=xx": "simplemma has no --language=xx",
+        "--language=xx": "simplemma has no --language=xx.*best-nodict",
         "--language=Finnish": "ISO 639-1",
         "--language=ru --source=pymorphy3": "pip install",
         "--language=de --source=voikko": "does not know",
@@ -341,3 +352,108 @@ def test_a_dictionary_in_upper_case_is_the_same_dictionary():
 def test_deep_nesting_and_a_long_chain_are_refused(text):
     with pytest.raises(cli.InputError, match="damaged"):
         forests.load(write_lines(Path("forest.json"), [text]))
+
+
+@pytest.mark.parametrize("apostrophe", "'\u2019")
+def test_a_word_with_either_apostrophe_finds_its_entry_and_the_baseline_still_cuts_there(apostrophe):
+    text = "Здоров'ям won't".replace("'", apostrophe)
+    assert shown(Morph.fit([text], FOREST), text) == f"^ здоров{apostrophe}я<ins> will<neg>"
+    assert len(tokenize_words.fit("bpe-trained", [text] * 9, 999).encode(text)) > 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cases"),
+    [
+        ("Işık ışık İki iki", {"I": "ı", "İ": "i"}),
+        ("Işıklar, İki, ışık", {"I": "ı", "İ": "i"}),
+        ("In İzmir it rains in Diyarbakır", {}),
+        ("I, İzmir", {}),
+        ("Σοφός σοφός Straße", {}),
+    ],
+)
+def test_the_pairs_of_cases_are_learned_from_the_text(text, cases):
+    assert Morph.fit([text], {}).cases == cases
+
+
+def test_turkish_capitals_are_operators_and_reach_their_roots():
+    text = ["Işıklar ışık İki iki İnsanlar"]
+    assert shown(Morph.fit(text, FOREST), "Işıklar İki İnsanlar İNSANLAR") == "^ ışık<pl> ^ iki ^ insan<pl> İNSAN<pl>"
+    forest = dictionaries.build_for("tr", "simplemma", text)
+    assert "\u0307" not in json.dumps(forest, ensure_ascii=False)
+    assert find_links([" Işıklar", " İnsanlar"], forest)[0][2:] == [" Işık", " İnsan"]
+    assert FactoredEmbedding.from_vocab([" Işıklar", " ışık"], forest, 4).n_roots == 1
+
+
+def treebank(*sentences):
+    """Each sentence is words like `form/lemma`."""
+    for sentence in sentences:
+        words = [word.partition("/") for word in sentence.split()]
+        yield "# text = " + " ".join(form for form, _, _ in words)
+        yield from (f"{i}\t{w[0]}\t{w[2] or w[0]}\tX\t_\tF=1\t0\t_\t_\t_" for i, w in enumerate(words, 1))
+        yield ""
+
+
+@pytest.mark.parametrize(
+    ("rows", "text", "links"),
+    [
+        (treebank("fotopoes/foto_pood 행사는/행사+는 x/_"), "", {"fotopoes": "x.f=1 fotopood", "행사는": "x.f=1 행사"}),
+        (["absúrden\tabsúrdne\tF", "čàs\tčása\tG"], "absurdne", {"absurdne": "f absurden", "časa": "g čas"}),
+        (["pàrlo\tpàrla\tF", "città\tcàsa\tG"], "parla casa città", {"parla": "f parlo", "casa": "g città"}),
+        (["hablar\thabló\tF", "comer\tcomió\tF"], "habló hablo", {"habló": "f hablar", "comió": "f comer"}),
+        (
+            ["a\tab\tN:ADJ\t-b", "a\tac\tN:ADJ\t-c", "a\tda\tV:V\td-"],
+            "",
+            {"ab": "suf.b a", "ac": "suf.c a", "da": "pre.d a"},
+        ),
+    ],
+    ids=["lemmas", "stress", "stress and spelling", "spelling", "derivations"],
+)
+def test_a_source_is_read_as_its_makers_write_it(rows, text, links):
+    found = dictionaries.build_for("xx", str(write_lines(Path("rows"), rows)), [text])
+    assert {form: " ".join(link) for form, link in found["parent"].items()} == links
+
+
+@pytest.fixture
+def bank(flags):
+    """Flags for a treebank as the corpus. Each sentence has a plural of its own."""
+    names = [a + b + c for a in "bcdf" for b in "aeiou" for c in "klmnp"]
+    write_lines(Path("bank.conllu"), treebank(*(f"two {name}s/{name} and more" for name in names)))
+    return [*flags, "--data=bank.conllu", "--arm=lex-v6"]
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_treebank_that_is_also_the_corpus_gives_no_held_out_word_away(bank, copy):
+    splits = corpus.load("bank.conllu")
+    if copy:  # as plain text, with two sentences to a paragraph
+        for name, (*lines,) in splits.items():
+            write_lines(Path(f"text/{name}.txt"), [" ".join(lines[i : i + 2]) for i in range(0, len(lines), 2)])
+    argv = [*bank, "--source=bank.conllu", *(["--data=text"] if copy else [])]
+    assert train.load_data(train.configure(argv)).forest["parent"].keys() == {p.split()[1] for p in splits["train"]}
+
+
+def test_a_dictionary_that_was_built_from_held_out_text_is_refused(bank):
+    build_dictionary.main(["--source=bank.conllu", "--data=bank.conllu", "--out=fair.json"])
+    assert len(train.load_data(train.configure([*bank, "--dictionary=fair.json"])).forest["parent"]) == 90
+    build_dictionary.main(["--source=bank.conllu", "--out=all.json"])
+    with pytest.raises(cli.InputError, match="built from the valid split"):
+        train.main([*bank, "--dictionary=all.json"])
+
+
+def test_the_arms_that_a_message_offers_need_no_dictionary():
+    assert not any(arms.ARMS[name].forest for name in analysers.NEED_NONE.replace(" or ", ", ").split(", "))
+
+
+def test_an_analysers_version_is_in_the_result_and_in_the_caches_key(flags, monkeypatch):
+    argv = [*flags, "--arm=morph", "--source=simplemma", "--paras=50", "--steps=1", "--cache=cache"]
+    for version in "1", "2":
+        monkeypatch.setattr(analysers, "version", lambda package, version=version: version)
+        assert train.main(argv)["versions"]["analyser"] == f"simplemma {version}"
+
+
+def test_a_run_resumes_with_its_dictionary_after_its_source_has_changed(flags, monkeypatch):
+    write_lines(Path("rows"), ["object\tobjects\tPL"])
+    argv = [*flags, "--arm=morph-best", "--source=rows"]
+    whole = train.main(argv)
+    interrupted(monkeypatch, 5, [*argv, "--out=run"])
+    write_lines(Path("rows"), ["value\tvalues\tPL"])
+    assert train.main([*argv, "--out=run", "--resume"])["test"] == whole["test"]

@@ -1,5 +1,6 @@
 """probe.py, and Hugging Face folders in it and in evaluate.py."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -91,3 +92,10 @@ def test_a_model_that_sees_the_future_is_refused(exported, data):
     transformers.AutoTokenizer.from_pretrained(exported).save_pretrained("bert")
     with pytest.raises(cli.InputError, match="not causal"):
         evaluate.main(["bert", f"--data={data}"])
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_file_of_pairs_and_its_compressed_copy_are_read_once(name):
+    path = write_lines(Path("pairs", name), LAYOUTS[name])
+    Path(f"{path}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert minimal_pairs.read("pairs") == {name: PAIRS}

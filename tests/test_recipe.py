@@ -6,6 +6,7 @@ import json
 import random
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from lexicon.tokenize_words import fit
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from lexicon import cli, optim, presets, train
+from lexicon import cli, config, optim, presets, train
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (32, 32)])
@@ -98,9 +99,11 @@ def test_each_row_of_tuned_values_reaches_its_arm():
     with open(ROOT / "lexicon" / "tuned.csv") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == len(presets.TUNED)  # no row hides another
+    hashes = {name: digest for digest, name in presets.TRIED.items()}
     for row in rows:
-        preset, arm, language = row.pop("preset"), row.pop("arm"), row.pop("language") or "zu"
-        cfg = train.configure([f"--preset={preset}", f"--arm={arm}", f"--language={language}"])
+        cfg = train.configure([f"--preset={row.pop('preset')}", f"--arm={row.pop('arm')}"])
+        if digest := hashes.get(row.pop("corpus")):
+            config.choose_vocab(cfg, SimpleNamespace(sha256=digest, chars=1))
         assert all(vars(cfg)[flag] == float(cell) for flag, cell in row.items() if cell)
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import constriction
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import torch
 from conftest import AWKWARD, CPU, result_in, write_lines
 
-from lexicon import cli, corpus, evaluate, runs, sample, scoring, tokenize_words, train
-from lexicon.parts import Parts
+from lexicon import checkpoint, cli, corpus, evaluate, readers, runs, sample, scoring, tokenize_words, train
+from lexicon.parts import Parts, bare
 
 
 @torch.no_grad()
@@ -174,3 +175,30 @@ def test_the_result_says_how_it_was_made(run):
     assert result["config"].keys() == vars(train.configure([])).keys()
     assert result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert len(set(result["corpus_sha256"].values())) == 3 and result["hardware"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize("how", ["as it is", "without its corpus", "from 0.2.0"])
+def test_training_text_is_refused_from_any_folder(how, flags, prose, monkeypatch, capsys):
+    write_lines(Path("book.txt"), prose)
+    result = train.main([*flags, "--data=book.txt", "--steps=1", "--out=runs/run"])
+    if how == "from 0.2.0":
+        meta, (folded,) = checkpoint.load(Path("runs/run"), "folded")
+        del meta["began_in"]
+        checkpoint.save(Path("runs/run"), meta, folded=folded)
+        Path("runs/run", runs.TRAINED_ON).unlink()
+    monkeypatch.chdir(write_lines(Path("other/part.txt"), prose[100:200]).parent)
+    assert score_of(capsys, "../runs/run") == round(result["bits_per_char"], 4)
+    if how == "without its corpus":
+        Path("../book.txt").unlink()
+    with pytest.raises(cli.InputError, match="stand in the run's training text"):
+        evaluate.main(["../runs/run", "--data=part.txt"])
+
+
+def test_a_rate_at_which_adapting_diverges_is_an_error(run):
+    with pytest.raises(cli.InputError, match="--adapt_lr"):
+        evaluate.main([str(run), "--adapt", "--adapt_lr=1e12"])
+
+
+def test_a_word_loses_only_the_punctuation_at_its_edges_however_much_it_has():
+    dashes = "-" * (readers.MAX_PARAGRAPH // 2 - 9)  # in quadratic time this would never end
+    assert [bare(word) for word in (f"(a{dashes}b),", dashes, f"{dashes}a{dashes}")] == [f"a{dashes}b", "", "a"]

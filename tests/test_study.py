@@ -354,9 +354,10 @@ def test_a_runs_folder_is_found_by_its_content_whatever_the_hash_in_its_name(fla
     assert Path("page.md").read_text(encoding="utf-8").count("| `free` | ") == 2
 
 
-def test_jobs_take_the_gpus_in_turn(monkeypatch):
+def test_jobs_take_the_gpus_in_turn_unless_one_is_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    assert [job["CUDA_VISIBLE_DEVICES"] for job in jobs.job_environments(3)] == ["2", "5", "2"]
+    assert [job["CUDA_VISIBLE_DEVICES"] for job in jobs.job_environments(3, {"auto"})] == ["2", "5", "2"]
+    assert not any("CUDA_VISIBLE_DEVICES" in job for job in jobs.job_environments(2, {"cuda:1"}))
 
 
 def test_the_audit_ends_at_our_own_figures_and_labels_the_others_lossy(flags, gpt2, capsys):
@@ -384,25 +385,25 @@ def test_the_audits_streams_are_as_long_as_the_studys(gpt2, stream, count):
 # ---- Other languages ----
 
 
-def test_a_language_has_its_own_tuned_vocabulary_which_is_part_of_the_arm(make):
-    def runs(arm, *flags):
-        return make({arm: [2.0]}, **vars(train.configure(["--preset=small", f"--arm={arm}", *flags])))
-
-    russian, english = runs("bpe-trained", "--language=ru"), runs("bpe-trained")
-    assert russian[0]["config"]["vocab"] == 13000 != english[0]["config"]["vocab"]
-    assert pairing.differences(russian + runs("free", "--language=ru"), "free", "bpe-trained") == {0: 0}
-    assert "vocab" not in pairing.departures(russian[0]) and pairing.differing(russian[0], english[0]) == {"vocab"}
+def test_a_morph_run_of_0_2_0_stands_apart_once_todays_code_has_other_tokens(make):
+    baseline, old, new = make({"bpe-trained": [2.0]}) + make({"morph": [1.9]}) + make({"morph": [1.8]})
+    del old["code_sha256"], baseline["code_sha256"]
+    baseline["dictionary_sha256"], new["tokens_sha256"] = None, "other"
+    report.name_arms([baseline, old, new])
+    rows = [row[:2] for row in report.gap_rows([baseline, old, new])]
+    assert rows == [["`morph` - `bpe-trained`", "-0.2000"], ["`morph [0.2.0]` - `bpe-trained`", "-0.1000"]]
 
 
 @pytest.mark.parametrize(
-    ("arm", "language"), [key[1:] for key in presets.TUNED if key[0] == "small" and key[1] != "best" and key[2]]
+    ("arm", "text"), [key[1:] for key in presets.TUNED if key[0] == "small" and key[1] != "best" and key[2]]
 )
-def test_the_tuned_values_are_those_of_the_best_stored_trial(language, arm, trials):
+def test_the_tuned_values_are_those_of_the_best_stored_trial(text, arm, trials):
+    language = "en" if text == "wiki" else text.removeprefix("languages/")
     name = rf"{language}-{arm}-small-v\d+(-rate[\d.]+)?"
     if (language, arm) == ("en", "bpe-trained"):
         name = "bpe-trained-small-.*"
     best = min((trial for trial in trials if re.fullmatch(name, trial["name"])), key=lambda t: t["valid"]["bits"])
-    tuned = presets.values("small", arms.kin(arm), language=language)
+    tuned = presets.values("small", arms.kin(arm), corpus=text)
     for key in "vocab", "lr", "table_lr":
         assert tuned[key] == best["config"][key], key
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import numpy as np
@@ -137,3 +138,17 @@ def test_the_unigram_control_keeps_common_words_whole_and_cuts_no_letter_in_two(
     assert sum(len(tokenizer.encode(word)) == 1 for word, _ in common) >= 85
     assert all("\ufffd" not in tokenizer.decode([i]) for i in range(256, tokenizer.separator))
     assert fit("unigram", text, 1500).to_json() == tokenizer.to_json()
+
+
+@pytest.mark.parametrize("inside", "\u200c\u200d")
+def test_the_unigram_control_learns_words_with_a_joiner(inside):
+    words = [f" می{inside}{end}" for end in ("رود", "شود", "کند")]
+    tokenizer = fit("unigram", ["".join(random.Random(i).choices(words, k=9)) for i in range(50)], 400)
+    assert [len(tokenizer.encode(word)) for word in words] == [1, 1, 1]
+
+
+def test_a_tokenizer_is_pickled_alike_before_and_after_use(kind, prose):
+    tokenizer = fit(kind, prose[:50], 500)
+    before, ids = pickle.dumps(tokenizer), tokenizer.encode("Unheard words, reopened")
+    tokenizer.decode(ids)
+    assert pickle.dumps(tokenizer) == before and pickle.loads(before).encode("Unheard words, reopened") == ids

@@ -1,0 +1,133 @@
+"""The vocabulary and the decay that follow the text, and --tune."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+import report
+import store
+from conftest import interrupted, result_in, write_lines
+
+from lexicon import arms, compare, corpus, pairing, presets, train, tuning
+
+QUICK = ["--preset=small", "--device=cpu", "--dtype=fp32", "--n_layer=1", "--steps=3"]
+
+
+def settled(data, *flags):
+    cfg = train.configure(["--preset=small", f"--data={data}", *flags])
+    train.load_data(cfg)
+    return cfg
+
+
+@pytest.mark.parametrize("preset", ["small", "large"])
+def test_more_text_gets_more_tokens_and_a_shared_table_more_than_a_free_one(preset, data):
+    def vocab(arm, paras):
+        return settled(data, f"--preset={preset}", f"--arm={arm}", f"--paras={paras}").vocab
+
+    assert vocab("bpe-trained", 300) < vocab("bpe-trained", 860) < vocab("best-nodict", 860) < 3000
+
+
+def test_the_log_prints_the_values_and_they_repeat_the_run(data, capsys):
+    argv = [*QUICK, f"--data={data}", "--arm=bpe-trained"]
+    result = train.main(argv)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("  for this text: "))
+    assert f"--vocab={result['vocab_size']} " in line
+    assert train.main([*argv, *line.split()[3:]])["test"] == result["test"]
+
+
+def test_tuned_values_go_with_their_text_and_not_with_its_language(data, monkeypatch):
+    flags = ["--arm=bpe-trained", "--language=ru"]
+    assert settled(data, *flags).vocab == settled(data, "--arm=bpe-trained").vocab < 3000
+    monkeypatch.setitem(presets.KNOWN, corpus.load(str(data))["train"].sha256[:12], "languages/ru")
+    known = settled(data, "--arm=bpe-trained")
+    assert (known.vocab, known.weight_decay, known.repeat_decay) == (13000, 0, 0.013)
+    assert settled(data, *flags, "--paras=800").vocab < 3000
+
+
+def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
+    cfg = settled(data, "--arm=bpe-trained", "--vocab=700", "--weight_decay=0.01")
+    assert (cfg.vocab, cfg.weight_decay, cfg.repeat_decay) == (700, 0.01, 0.013)
+    cfg = settled(data, "--arm=bpe-trained", "--preset=cpu")
+    assert (cfg.vocab, cfg.weight_decay, cfg.repeat_decay) == (12000, 0.1, 0)
+
+
+def test_more_passes_get_more_decay(data):
+    few, many = (settled(data, "--arm=bpe-trained", "--vocab=700", f"--passes={n}").weight_decay for n in (2, 40))
+    assert 0 < few < many
+
+
+def test_such_a_run_is_found_and_resumed_and_one_with_a_given_vocabulary_is_not(data, monkeypatch):
+    argv = [*QUICK, f"--data={data}", "--arm=best-nodict"]
+    interrupted(monkeypatch, 1, argv)
+    interrupted(monkeypatch, 1, [*argv, "--vocab=400"])
+    assert train.main([*argv, "--resume"])["test"] == train.main([*argv, "--out=whole"])["test"]
+
+
+def test_values_from_the_text_are_part_of_an_arm_and_those_of_0_2_0_are_another_setting(data):
+    for arm in "bpe-trained", "best-nodict":
+        train.main([*QUICK, f"--data={data}", f"--arm={arm}", f"--out={arm}"])
+    new, old = ([result_in(arm) for arm in ("bpe-trained", "best-nodict")] for _ in range(2))
+    for result, vocab in zip(old, (18000, 30000), strict=True):
+        result["config"] |= {"vocab": vocab, "weight_decay": 0.0, "repeat_decay": 0.013}
+        del result["config"]["from_text"]
+    assert new[0]["vocab_size"] != new[1]["vocab_size"]
+    assert list(report.group(new + old).values()) == [new, old]
+    assert all(len(pairing.differences(runs, "best-nodict", "bpe-trained")) == 1 for runs in (new, old))
+
+
+@pytest.mark.skip("the grids are still running")
+def test_the_default_vocabulary_is_near_the_best_of_each_stored_grid():
+    grids = {}
+    for trial in (stored.result for stored in store.read(store.REAL / "tuning", store.as_json)):
+        config = trial["config"]
+        if trial["name"].startswith("check-vocab"):
+            grid = grids.setdefault((config["data"], config["arm"], config["tflops"], trial["train_chars"]), {})
+            grid[config["vocab"]] = trial["valid"]["bits_per_char"]
+    assert len(grids) >= 6
+    for (_, arm, tflops, chars), scores in grids.items():
+        assert scores[presets.vocab_for(arms.sizes_of(arm), chars, tflops)] < min(scores.values()) + 0.02
+
+
+def walk(start, best):
+    """--tune over a bowl whose lowest point is `best`."""
+    trials, points = [], [start]
+    while points:
+        trials += [(point, sum(math.log2(point[key] / best[key]) ** 2 for key in best)) for point in points]
+        points = tuning.next_points(trials)
+    return trials
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tuning_walks_on_from_an_edge_until_the_best_is_inside_or_its_trials_are_spent(seed):
+    rng, start = random.Random(seed), {"table_lr": 0.03, "vocab": 16000, "weight_decay": 0.1}
+    steps = {key: rng.randint(-3, 3) for key in start}
+    best = {key: value * 2 ** steps[key] for key, value in start.items()}
+    trials, needed = walk(start, best), 7 + sum(map(abs, steps.values()))
+    assert len(trials) == min(needed, tuning.TRIALS)
+    assert all(len({point[key] for point, _ in trials}) >= 3 for key in start)  # no value starves another
+    assert tuning.best_of(trials) == best or needed > tuning.TRIALS
+
+
+def test_tuning_stays_within_the_sizes_that_a_vocabulary_may_have():
+    assert min(point["vocab"] for point, _ in walk({"vocab": 600}, {"vocab": 10})) == 257
+
+
+@pytest.mark.parametrize(("steps", "tries_decay"), [(2, False), (12, True)])
+def test_tuning_chooses_on_the_validation_split_and_tries_the_decay_at_many_passes(
+    steps, tries_decay, flags, prose, in_process, monkeypatch, capsys
+):
+    monkeypatch.setattr(tuning, "TRIALS", 7)
+    write_lines(Path("text.txt"), prose[:60])
+    edges = 0
+    argv = [*flags, "--data=text.txt", "--arms=bpe-trained,best-nodict", "--seeds=1", "--tune", f"--steps={steps}"]
+    for name, row in compare.main([*argv, "--table_lr=0.0001"])["arms"].items():
+        *trials, final = (cfg for cfg in in_process if cfg.arm == name)
+        assert len(trials) == 7 and {cfg.seed for cfg in trials} == {tuning.TUNING_SEED} != {final.seed}
+        assert (len({cfg.weight_decay for cfg in trials}) > 1) == tries_decay
+        rates = [cfg.table_lr for cfg in trials]
+        best = min(row["tuning"]["trials"], key=lambda trial: trial["valid"])
+        assert all(vars(final)[key] == value for key, value in best.items() if key != "valid")
+        assert ("table_lr" in row["tuning"]["at_edge"]) == (final.table_lr in (min(rates), max(rates)))
+        edges += len(row["tuning"]["at_edge"])
+    assert capsys.readouterr().err.count("is still at the search's edge") == edges
