@@ -83,15 +83,14 @@ FOLLOW_THE_TEXT = "small", "large"
 OF_THE_TEXT = "vocab", "weight_decay", "repeat_decay"
 MOST_CHARS = 30e6  # that the trials cover
 CHARS_PER_TFLOP = 0.5e6  # about what one pass reads. Text that the budget does not reach asks for no more tokens
-MOST_PASSES = 60  # beyond which the decay grows no further
 
 
 class Sizes(NamedTuple):
     vocab: float  # on a million characters
-    decay: float  # on a million characters, over one pass
+    decay: float  # after endless passes
 
 
-FREE, SHARED, WORDS = Sizes(5000, 0.1), Sizes(7500, 0.15), Sizes(15000, 0.1)
+FREE, SHARED, WORDS = Sizes(5000, 0.45), Sizes(7500, 0.7), Sizes(10000, 0.45)
 
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float | None) -> int:
@@ -101,7 +100,8 @@ def vocab_for(sizes: Sizes, chars: int, tflops: float | None) -> int:
 
 def decay_for(sizes: Sizes, chars: int, passes: float) -> float:
     """The more often a text is read, and the smaller it is, the sooner it is learned by heart."""
-    return rounded(sizes.decay * min(passes, MOST_PASSES) ** 0.35 * (max(chars, 3e5) / 1e6) ** -0.5)
+    half_way = 2 + 4.5 * chars / 1e6  # the passes at which it wants half of the full decay
+    return rounded(sizes.decay * passes / (passes + half_way))
 
 
 def rounded(value: float) -> float:
