@@ -18,7 +18,7 @@ from lexicon.jobs import Job, Runner, count_jobs, estimate_time
 from lexicon.tuning import TRIALS, TUNING_SEED, as_flags, search
 from lexicon.verdict import interval, summarise, worth_of
 
-arms = "bpe-trained,best"  # with commas between: names, .py files or tokenizer.json files; best:rank=8 sets one's flag
+arms = "bpe-trained,portable-best"  # with commas between: names, .py or tokenizer.json files; best:rank=8 sets a flag
 seeds = 3  # runs of each arm; it takes two for a verdict
 first_seed = 0  # the lowest of them
 tune = False  # first give each arm up to 12 trials over its rate, vocabulary and decay, on the validation split

@@ -1,28 +1,36 @@
-"""Fit a lossless tokenizer on the training paragraphs, and write every split as shards of token ids.
+"""Fit a lossless tokenizer on the training paragraphs, and write every split as shards of token ids. Or show a split.
 
-python tokenize_words.py --data=demo --tokenizer=word --out=shards/demo
+python tokenize_words.py --data=demo --tokenizer=portable --out=runs/tokenizer  # AutoTokenizer loads that folder
+python tokenize_words.py --show=runs/tokenizer --text="Classes are callable."
 """
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lexicon import cli, corpus, dataset, dictionaries, forests, shards
+from lexicon.portable import size_for
+
+from lexicon import cli, corpus, dataset, dictionaries, forests, hf, shards, splitters
 from lexicon.fitting import FOREST_OF, check, fit
+from lexicon.tokens import PORTABLE
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
-tokenizer = "word"  # word, bpe, bpe-trained, lex-v6, lex-v3, morph, morph-shuf, unigram or morfessor
+tokenizer = "word"  # portable[-cuts], word, bpe, bpe-trained, lex-v6, lex-v3, morph[-shuf], unigram or morfessor
 language = "en"  # lex and morph: an ISO 639-1 code, which chooses the dictionary
 source = ""  # of that dictionary, as in build_dictionary.py
 dictionary = ""  # a forest file, in place of one from --source
-vocab = 16000  # the most tokens, the separator and the 256 bytes included
+vocab = None  # the most tokens, with the separator and the 256 bytes; by default 16000, but portable suits the text
 out = ""  # a new folder for vocab.json and the shards
+show = ""  # fit nothing, and show how the tokenizer in this folder splits a text: shards, a run or an export
+text = ""  # the text to show; by default each line of stdin
+
+VOCAB = 16000
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
-    check(cfg.tokenizer, cfg.vocab)
+def fit_and_write(cfg: cli.Config) -> None:
+    check(cfg.tokenizer, VOCAB if cfg.vocab is None else cfg.vocab)
     cli.require(cfg.out, "name a folder for the shards with --out=DIR")
     folder = Path(cfg.out)
     cli.require_empty(folder)
@@ -32,9 +40,30 @@ def main(argv: Sequence[str] | None = None) -> None:
             choice = cfg.dictionary, cfg.language, cfg.source, Path(scratch)
             forest = dictionaries.choose(FOREST_OF[cfg.tokenizer], splits, *choice)
         cli.hint(forests.report_coverage(forest, splits["train"], "the dictionary"))
-    dataset.write(folder, splits, fit(cfg.tokenizer, splits["train"], cfg.vocab, forest))
-    for split, text in splits.items():
-        print(f"{split}: {text.paragraphs:,} paragraphs, {len(shards.Stream(folder, split)):,} {cfg.tokenizer} tokens")
+    is_portable = cfg.tokenizer in PORTABLE
+    size = cfg.vocab or (size_for(splits["train"].chars) if is_portable else VOCAB)
+    fitted = fit(cfg.tokenizer, splits["train"], size, forest)
+    dataset.write(folder, splits, fitted, hf.tokenizer_files(fitted) if is_portable else {})
+    for split, own in splits.items():
+        print(f"{split}: {own.paragraphs:,} paragraphs, {len(shards.Stream(folder, split)):,} {cfg.tokenizer} tokens")
+    print(*splitters.summary(splitters.of_tokenizer(fitted), splits["valid"]), sep="\n")
+
+
+def show_splits(cfg: cli.Config) -> None:
+    splitter = splitters.load(Path(cfg.show))
+    with cli.blame("the text"):
+        for line in cfg.text.splitlines() if cfg.text else sys.stdin:
+            print(splitter.line(line.removeprefix("\ufeff").rstrip("\r\n")), flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = cli.configure(globals(), argv)
+    cli.require(not (cfg.show and cfg.out), "--show reads a folder and --out writes one; give one of them")
+    cli.require(cfg.show or not cfg.text, "--text needs --show=DIR")
+    if cfg.show:
+        show_splits(cfg)
+    else:
+        fit_and_write(cfg)
 
 
 if __name__ == "__main__":

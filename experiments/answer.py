@@ -9,7 +9,7 @@ from typing import Any
 
 import claims
 from claims import BASELINE
-from questions import DTYPE, LANGUAGES, Row, rows_of
+from questions import DESIGN, DTYPE, LANGUAGES, Row, corpus_of, rows_of
 
 from lexicon import arms, pairing, stats
 from lexicon.pairing import Result
@@ -20,6 +20,7 @@ BEST = "morph-best"
 METHODS = {  # the bars of the README's plot
     "best-nodict": "BPE tokens that share their spelling (best-nodict)",
     "best": "BPE tokens that share their spelling and their roots (best)",
+    "portable-best": "portable tokens that share their spelling (portable-best)",
     "morph": "lemmas and operators as tokens (morph)",
     BEST: "lemmas and operators that share their spelling (morph-best)",
 }
@@ -39,6 +40,7 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("unigram", BASELINE, "pieces learned from the text alone, against BPE"),
     ("morfessor", BASELINE, "morphs learned from the text alone, against BPE"),
 ]
+PORTABLE = [("portable-best", BASELINE), ("portable-cuts", "portable-best")]
 RARE = "under 100 times"  # how often a word is seen in training, as lexicon/parts.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
@@ -47,14 +49,15 @@ Cells = list[str]
 
 def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:
     """The runs of any arm in the setting of a row. By default that is the language's main one."""
-    language, row = LANGUAGES[code], row or rows_of("languages", code)[0]
+    row = row or rows_of("languages", code)[0]
+    language = corpus_of(row, code)
     name = Path(language.folder).name + ("-quarter" if row.quarter else "")
     wanted = "small", name, row.tflops, "cpu", DTYPE
     found = []
     for run in runs:
         config, hardware = run["config"], run["hardware"]
         has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
-        same_text = row.quarter or run["paragraphs"] == (row.paras or language.paras)
+        same_text = row.quarter or run["paragraphs"] == language.paras
         if (
             has == wanted
             and same_text
@@ -96,6 +99,29 @@ def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
             compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
             gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in METHODS]
             yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
+
+
+def portable(runs: list[Result]) -> Iterator[Cells]:
+    for code, language in LANGUAGES.items():
+        own = runs_of(runs, code)
+        found = [gap(own, first, second, language.source) for first, second in [*PORTABLE, (BEST, "portable-best")]]
+        if found[0]:
+            yield [language.name, *map(with_seeds, found)]
+
+
+def parallel(runs: list[Result]) -> Iterator[Cells]:
+    """The last row is the mean of the languages, over the seeds that all have."""
+    texts = {code: runs_of(runs, code, rows_of("parallel", code)[0]) for code in DESIGN.split(",")}
+    for code, own in texts.items():
+        if scores := [run["bits_per_char"] for run in pairing.by_seed(own, BASELINE).values()]:
+            yield [code, f"{fmean(scores):.4f}", *(with_seeds(gap(own, *pair, "")) for pair in PORTABLE)]
+    means = []
+    for pair in PORTABLE:
+        gaps = [pairing.differences(own, *pair) for own in texts.values()]
+        seeds = sorted(set.intersection(*map(set, gaps)))
+        means.append(stats.estimate(fmean(own[seed] for own in gaps) for seed in seeds) if seeds else None)
+    if any(means):
+        yield ["mean", "", *map(with_seeds, means)]
 
 
 def controls(runs: list[Result]) -> Iterator[Cells]:
@@ -213,7 +239,10 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
     of_parts = "language, validation bits/char, training tokens, "
     of_parts += "rare words' share of the baseline's bits, their share of the gain"
     of_sources = f"language, arm, source, cost, the arm - `{BASELINE}`, gain kept"
+    of_portable = ", ".join(f"`{first}` - `{second}`" for first, second in PORTABLE)
     return [
+        ("The portable tokenizer", f"language, {of_portable}, `{BEST}` - `portable-best`", list(portable(runs))),
+        ("The portable tokenizer on little text", f"language, `{BASELINE}`, {of_portable}", list(parallel(runs))),
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import sweep
-from questions import DTYPE, LANGUAGES, MORPHYNET, PLAN
+from questions import DTYPE, MORPHYNET, PLAN, corpus_of
 
 from lexicon import cli, corpus, english, forests, wordlists
 from lexicon.arms import ARMS
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
-questions = "languages,grammar,controls,rungs,worth,claims"  # with commas between
-languages = "fi,ru,de,en"  # with commas between
+questions = "languages,grammar,controls,rungs,worth,claims,portable,parallel"  # with commas between
+languages = "fi,ru,de,en,tr,ta,ar,ko,tl,yao"  # with commas between
 jobs = 1  # runs at once
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders, and for the quarters of the corpora
@@ -53,15 +53,15 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
         for code in row.languages.split(","):
             if row.question not in cfg.questions.split(",") or code not in cfg.languages.split(","):
                 continue
-            language = LANGUAGES[code]
-            data, paras = Path(cfg.corpora, language.folder), row.paras or language.paras
+            language = corpus_of(row, code)
+            data, paras = Path(cfg.corpora, language.folder), language.paras
             if row.quarter:
                 whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
                 paras = write_quarter(whole, paras, data)
             if any(ARMS[arm].forest == "v3" for arm in row.arms.split(",")):
                 write_forest_v3(Path(cfg.corpora, MORPHYNET))
             flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
-            flags += [f"--source={row.source or language.source}", "--preset=small", f"--tflops={row.tflops}"]
+            flags += [f"--source={language.source}", "--preset=small", f"--tflops={row.tflops}"]
             if row.question == "grammar":
                 flags.append(f"--pairs={Path(cfg.corpora, language.pairs)}")
             yield [*flags, f"--dtype={DTYPE}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]

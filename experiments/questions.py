@@ -20,6 +20,7 @@ class Row(NamedTuple):
     paras: int = 0  # in place of the language's own
     quarter: bool = False
     source: str = ""  # likewise
+    folder: str = ""  # of another corpus, which has a folder for each language
 
 
 LANGUAGES = {
@@ -31,6 +32,8 @@ LANGUAGES = {
 MORPHYNET = "morphynet/eng.derivational.v1.tsv.xz"  # the derivations of lex-v3
 DTYPE = "fp32"  # any CPU has it, and two runs can be compared only if they have the same precision
 BOTH = "bpe-trained,morph-best"
+DESIGN = "fi,tr,ru,de,en,ta,ar,ko,tl,yao"  # the only languages of parallel/ that shaped the portable tokenizer
+VERSES = 6708  # in each of its training splits
 PLAN = [  # a rung's budget is in proportion to its text
     Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
     Row("grammar", "ru,de,en", BOTH, 3),
@@ -44,8 +47,19 @@ PLAN = [  # a rung's budget is in proportion to its text
     Row("worth", "fi,ru", "bpe-trained", 2, tflops=50),
     Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
     Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
+    Row("portable", "fi,ru,de,en", "portable-best", 3),
+    Row("portable", "fi,ru", "portable-cuts", 3),
+    Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
 ]
 
 
 def rows_of(question: str, code: str) -> list[Row]:
     return [row for row in PLAN if row.question == question and code in row.languages.split(",")]
+
+
+def corpus_of(row: Row, code: str) -> Language:
+    """A row's text in one language."""
+    if row.folder:
+        return Language(code, f"{row.folder}/{code}", row.paras, row.source)
+    own = LANGUAGES[code]
+    return own._replace(paras=row.paras or own.paras, source=row.source or own.source)

@@ -61,6 +61,9 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-nodict", "best-nodict"),
     ("morph", "morph-shuf"),
     ("morph-best", "morph"),
+    ("portable", BASELINE),
+    *answer.PORTABLE,
+    ("morph-best", "portable-best"),
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]

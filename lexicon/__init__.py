@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-# The wheel puts the scripts, model.py and morph.py inside this folder. In a clone they stand one folder up, where users
-# run and copy them, so the package looks there too.
+# The wheel puts the scripts and the files to copy inside this folder. In a clone they stand one folder up, where users
+# find them, so the package looks there too.
 ROOT = Path(__file__).resolve().parent
 INSTALLED = (ROOT / "model.py").exists()
 if not INSTALLED:
@@ -24,12 +24,15 @@ if not INSTALLED:
 HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
 HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts") | {"Morph": "morph"}
+HOMES |= {"train_tokenizer": "portable", "learn_cuts": "cuts"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
 if TYPE_CHECKING:
+    from lexicon.cuts import learn_cuts
     from lexicon.hosts import attach, fold, parameter_groups
     from lexicon.model import GPT, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, GPTConfig, TiedHead
     from lexicon.morph import Morph
+    from lexicon.portable import train_tokenizer
     from lexicon.tokens import Tokenizer
 else:
 

@@ -83,6 +83,9 @@ ARMS = {
     "morph-best": Arm("morph", factored, "v6", like="best-nodict"),
     "morph-nodict": Arm("morph", factored, like="best-nodict"),
     "morph-shuf": Arm("morph-shuf", free, "v6", like="bpe-trained"),
+    "portable": Arm("portable", like="bpe-trained"),
+    "portable-best": Arm("portable", factored, like="best-nodict"),
+    "portable-cuts": Arm("portable-cuts", factored, like="portable-best"),
     "unigram": Arm("unigram", like="bpe-trained"),
     "morfessor": Arm("morfessor", like="bpe-trained"),
 }

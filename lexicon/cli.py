@@ -74,7 +74,7 @@ def flags(
     given = vars(parser.parse_args(argv))
     for values in defaults, given:  # a shell does not expand the ~ in --out=~/x
         for name, value in values.items():
-            if isinstance(value, str) and name != "prompt":
+            if isinstance(value, str) and name not in ("prompt", "text"):
                 values[name] = os.path.expanduser(value)
     return defaults, given
 
@@ -142,7 +142,7 @@ def read_sources() -> dict[str, str]:
     """Our modules' text. Of a clone's root, only the files that a run imports: a user's own may stand there too."""
     paths = [
         *Path(__file__).parent.glob("*.py"),
-        *(ROOT / f"{name}.py" for name in ("train", "probe", "model", "morph")),
+        *(ROOT / f"{name}.py" for name in ("train", "probe", "model", "morph", "portable")),
     ]
     return {path.stem: path.read_text(encoding="utf-8-sig") for path in sorted(paths)}
 

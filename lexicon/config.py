@@ -72,7 +72,7 @@ def choose_decay(cfg: Config, data: Data) -> None:
 
 
 def tuned_on(cfg: Config, text: Text) -> Values | None:
-    corpus = presets.known_corpus(cfg.preset, text.sha256)
+    corpus = presets.known_corpus(vars(cfg), text.sha256)
     return presets.values(cfg.preset, arms.kin(cfg.arm), corpus=corpus) if corpus else None
 
 

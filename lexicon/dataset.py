@@ -1,7 +1,7 @@
 """What a run trains on: a corpus as shards of token ids, which are made once and kept in a cache."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import filelock
 from lexicon import cli, corpus, fitting, forests, shards
 from lexicon.tokens import Tokenizer
 
-CODE = "tokens", "fitting", "bpe", "controls", "forests", "morph"  # the modules that decide the tokens
+CODE = "tokens", "fitting", "bpe", "controls", "forests", "morph", "portable", "cuts"  # what decides the tokens
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,10 @@ def cached(
     return Data(splits, forest, read(folder), streams, cli.digest(checksums))
 
 
-def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer) -> None:
+def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer, more_files: Mapping[str, bytes] = {}) -> None:
     with cli.new_folder(folder) as partial:
+        for name, content in more_files.items():
+            (partial / name).write_bytes(content)
         (partial / "vocab.json").write_text(json.dumps(fitted.to_json()), encoding="utf-8")
         for split in "valid", "test", "train":  # the held-out text first, so that a lossy tokenizer is refused soon
             shards.write(partial, split, map(fitted.encode_paragraph, splits[split]), fitted.vocab_size)

@@ -11,9 +11,22 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from lexicon import cli, dictionaries, forests
 from lexicon.bpe import fit_bpe, fit_gpt2
 from lexicon.controls import fit_morfessor, fit_unigram
+from lexicon.cuts import learn_cuts
 from lexicon.forests import count_words
 from lexicon.morph import CAPITAL, RESERVED, Morph
-from lexicon.tokens import BYTES, JOINED_LETTERS, LEX, MAX_VOCAB, SURROGATES, Forms, MorphTokenizer, Tokenizer
+from lexicon.portable import train_tokenizer
+from lexicon.tokens import (
+    BYTES,
+    JOINED_LETTERS,
+    LEX,
+    MAX_VOCAB,
+    PORTABLE,
+    SURROGATES,
+    Forms,
+    MorphTokenizer,
+    Portable,
+    Tokenizer,
+)
 
 # As GPT-2 splits text: a contraction; a word, a number or a run of punctuation, each with its leading space; or white
 # space. Unlike there, combining marks stay in their word, and runs are cut at 64, which bounds the time to train a BPE.
@@ -67,11 +80,19 @@ def fit_morph(
     return MorphTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph)
 
 
+def fit_portable(kind: str, paragraphs: Iterable[str], vocab_size: int) -> Tokenizer:
+    try:
+        stock = train_tokenizer(paragraphs, vocab_size, cuts=learn_cuts if kind == "portable-cuts" else None)
+    except ValueError as error:
+        raise cli.InputError(error) from error
+    return Portable(kind, stock.to_str())
+
+
 PATTERNS = {"word": PIECE, "lex-v6": PIECE, "lex-v3": PIECE, "bpe": r50k_pat_str}  # the others take PIECE_OR_INDENT
 PLAIN = {"word": fit_words, "bpe": fit_gpt2, "bpe-trained": fit_bpe}
 CONTROLS = {"unigram": fit_unigram, "morfessor": fit_morfessor}
 FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6"}  # the kinds that need a dictionary
-KINDS = [*PLAIN, *FOREST_OF, *CONTROLS]
+KINDS = [*PLAIN, *FOREST_OF, *CONTROLS, *PORTABLE]
 
 
 def check_size(vocab_size: int) -> None:
@@ -91,6 +112,8 @@ def fit(
     `dictionary` is a forest or its file, for the kinds that need one. `seed` is that of morph-shuf's shuffle.
     """
     check(kind, vocab_size)
+    if kind in PORTABLE:
+        return fit_portable(kind, paragraphs, vocab_size)
     if isinstance(paragraphs, Iterator):  # they are read more than once
         paragraphs = list(paragraphs)
     size = vocab_size - 1  # the separator comes last

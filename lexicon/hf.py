@@ -10,13 +10,11 @@ import regex
 import tiktoken
 
 from lexicon import cli
-from lexicon.model import BYTE_OF
-from lexicon.tokens import BYTES, LEX, MorphTokenizer, Outside, Segmenting, Tokenizer
+from lexicon.portable import CHARACTERS
+from lexicon.tokens import BYTES, LEX, MorphTokenizer, Outside, Portable, Segmenting, Tokenizer
 
 Json = dict[str, Any]
 
-
-CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor does any text have U+FFFF
 # GPT2Tokenizer and its kin keep a file's vocabulary but put their own pattern in place of ours, and so give other ids.
 # The tokenizers library skips this line among the merges, and those classes stop at it.
@@ -58,7 +56,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> Json:
     """A byte-level BPE that takes a piece whole if it can. With no merges, that is whole words over a byte fallback."""
 
     def written(piece: bytes) -> str:
-        return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTER_OF)
+        return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTERS)
 
     ranks, pattern = {piece: i for i, piece in enumerate(tokenizer.pieces)}, tokenizer.pattern
     splits = [] if tokenizer.kind == "word" else [last_merge(piece, ranks) for piece in ranks]
@@ -81,6 +79,17 @@ def tokenizer_json(tokenizer: Tokenizer) -> Json:
     }
 
 
+def portable_json(tokenizer: Portable) -> Json:
+    """The file that gave the run its ids, with the separator and the padding of every export."""
+    document = json.loads(tokenizer.stock.text)
+    document["model"]["vocab"][255][0] = PAD
+    document["model"]["merges"] = [USE_AUTO_TOKENIZER]  # which a unigram model ignores
+    as_byte = {"type": "Replace", "pattern": {"String": "\n"}, "content": CHARACTERS[ord("\n")]}
+    document["decoder"]["decoders"].insert(0, as_byte)  # or transformers.js would decode the separator as byte 0
+    newline = added(tokenizer.separator, "\n") | {"normalized": True}  # so that the next line keeps its offsets
+    return document | {"added_tokens": [added(255, PAD, special=True), newline]}
+
+
 def added(number: int, content: str, special: bool = False) -> Json:
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {"id": number, "content": content, "special": special, **plain}
@@ -90,7 +99,7 @@ def as_files(documents: Mapping[str, Json]) -> dict[str, bytes]:
     return {name: json.dumps(value, indent=1, ensure_ascii=False).encode() for name, value in documents.items()}
 
 
-def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, context: int | None = None) -> dict[str, bytes]:
     reason = "it gives one word several tokens that do not spell it, which no model of the tokenizers library can do"
     cli.require(tokenizer.kind not in LEX, f"the {tokenizer.kind} tokenizer cannot be exported: {reason}")
     cli.require(not isinstance(tokenizer, Outside | Segmenting), f"the {tokenizer.kind} tokenizer cannot be exported")
@@ -98,7 +107,8 @@ def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
     config |= {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
     config |= {"bos_token": "\n", "eos_token": "\n", "pad_token": PAD}
     if not isinstance(tokenizer, MorphTokenizer):
-        return as_files({"tokenizer.json": tokenizer_json(tokenizer), "tokenizer_config.json": config})
+        document = portable_json(tokenizer) if isinstance(tokenizer, Portable) else tokenizer_json(tokenizer)
+        return as_files({"tokenizer.json": document, "tokenizer_config.json": config})
 
     config["tokenizer_class"] = "MorphTokenizer"
     config["auto_map"] = {"AutoTokenizer": ["tokenization_morph.MorphTokenizer", None]}

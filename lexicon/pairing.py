@@ -48,7 +48,7 @@ def setting(result: Result) -> dict[str, Any]:
 
 def corpus_of(result: Result) -> str:
     """The name of a run's text, if its preset has values that were tuned on it."""
-    return presets.known_corpus(result["config"]["preset"], str(result["corpus_sha256"]["train"]))
+    return presets.known_corpus(result["config"], str(result["corpus_sha256"]["train"]))
 
 
 def has_fixed_sizes(result: Result) -> bool:

@@ -54,8 +54,10 @@ TRIED |= {"2bb51116968e": "languages/de", "546b9c192a4c": "wiki"}
 KNOWN = TRIED | {"7d8781e6e6a0": "languages/fi", "4fe7b03135d7": "languages/ru", "75b123b4fb14": "wiki"}
 
 
-def known_corpus(preset: str, sha256: str) -> str:
-    return KNOWN.get(sha256[:12], "") if preset == "small" else ""
+def known_corpus(config: Values, sha256: str) -> str:
+    """The trials were at `small`. A lower budget reads a part of the text, and wants fewer tokens."""
+    short = not config["steps"] and (config.get("tflops") or math.inf) < SMALL["tflops"]
+    return KNOWN.get(sha256[:12], "") if config["preset"] == "small" and not short else ""
 
 
 def tuned_values(preset: str, kin: Sequence[str], corpus: str = "") -> Values:
@@ -77,7 +79,7 @@ def values(preset: str, kin: Sequence[str], tflops: float | None = None, corpus:
     return found
 
 
-# ---- On any other text, `small` and `large` take these from its size. The rule is fitted to real/tuning. ----
+# ---- On any other text, `small` and `large` take these from its size. docs/TUNING.md has its trials. ----
 
 FOLLOW_THE_TEXT = "small", "large"
 OF_THE_TEXT = "vocab", "weight_decay", "repeat_decay"

@@ -13,16 +13,24 @@ import tiktoken
 
 from lexicon import cli
 from lexicon.morph import CAPITAL, Morph, lower, shared_start
+from lexicon.portable import CHARACTERS
 
 FORMAT = 1
 MAX_VOCAB = 1_000_000
 BYTES = [bytes([byte]) for byte in range(256)]
+BYTE_OF = {character: byte for byte, character in enumerate(CHARACTERS)}
 
 LEX = {"lex-v6": "v6", "lex-v3": "v3"}  # the kinds whose words have operators, and their forests
+PORTABLE = "portable", "portable-cuts"
 JOINED_LETTERS = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]{0,63}"  # for a text whose words have zero-width joiners
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
 
 Forms = dict[str, list[int]]  # word -> its root's token, then its operators' tokens
+
+
+def bytes_of(token: str) -> bytes:
+    """A token of a byte-level tokenizer.json. One that was added to the file is plain text."""
+    return bytes(map(BYTE_OF.__getitem__, token)) if BYTE_OF.keys() >= set(token) else token.encode()
 
 
 class Spelling(dict[str, Sequence[int]]):
@@ -94,6 +102,8 @@ class Tokenizer:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tokenizer":
+        if stored["kind"] in PORTABLE:
+            return Portable(stored["kind"], stored["document"])
         if "tokens" in stored:
             return Outside(**{key: value for key, value in stored.items() if key != "format"})
         pieces = [piece.encode("latin-1") for piece in stored["pieces"]]
@@ -152,6 +162,24 @@ class Segmenting(Tokenizer):
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"segments": self.segments}
+
+
+class Portable(Tokenizer):
+    """A tokenizer.json from portable.py, and our separator. The library encodes and decodes, as it does for a user."""
+
+    def __init__(self, kind: str, document: str) -> None:
+        self.stock = Document(document)
+        super().__init__(kind, "", list(map(bytes_of, self.stock.tokens)))
+        self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith(CAPITAL)]
+
+    def encode(self, text: str) -> list[int]:
+        return self.stock.encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.stock.decode([ord("\n") if i == self.separator else int(i) for i in ids])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "kind": self.kind, "document": self.stock.text}
 
 
 @dataclass(eq=False)

@@ -1,10 +1,13 @@
 """What the benchmarks compare and how they reckon. No test here depends on a speed."""
 
+import math
 import random
+import re
 from pathlib import Path
 
 import bench
 import bench_data
+import bench_portable
 import llama
 import peers
 import ppmd
@@ -89,16 +92,27 @@ def test_the_race_stops_once_past_the_peer_and_reads_the_time_between_two_points
     assert "in 0.20 of its time" in capsys.readouterr().out
 
 
-def test_the_llama_is_compared_at_each_arms_best_rate_on_the_test_split(data, capsys, monkeypatch):
-    scores = {(False, 1, "valid"): 2.0, (False, 2, "valid"): 2.1, (True, 1, "valid"): 2.0, (True, 2, "valid"): 1.9}
-    scores |= {(False, 1, "test"): 3.0, (True, 2, "test"): 2.75}
-    monkeypatch.setattr(llama, "run", lambda attached, lr, seed, budget, text, split: scores[attached, lr, split])
-    llama.main([f"--data={data}", "--vocab=400", "--rates=1,2", "--seeds=1"])
-    assert capsys.readouterr().out.endswith("attach - plain: -0.2500\n")
+def test_the_llama_is_compared_at_each_arms_best_rates_on_the_test_split(data, capsys, monkeypatch):
+    best = {(False, "bpe-trained"): (1, 8), (True, "bpe-trained"): (2, 4), (True, "portable"): (2, 8)}
+    tests = dict(zip(best.values(), (3.0, 2.75, 2.5), strict=True))
+
+    def run(attached, rates, seed, budget, text, split):
+        return math.dist(rates, best[attached, text.tokenizer.kind]) if split == "valid" else tests[rates]
+
+    monkeypatch.setattr(llama, "run", run)
+    llama.main([f"--data={data}", "--vocab=400", "--rates=1,2", "--table_rates=4,8", "--seeds=1"])
+    assert capsys.readouterr().out.endswith("attach - plain: -0.2500\nportable - plain: -0.5000\n")
 
 
-@pytest.mark.parametrize("attached", [False, True])
-def test_the_llama_that_is_scored_is_the_one_that_was_trained(attached, flags):
-    text = train.load_data(train.configure([*flags, "--arm=best", "--vocab=400"]))
-    untrained, trained = (llama.run(attached, lr, 0, 0.006, text, "valid") for lr in (1e-9, 0.01))
+@pytest.mark.parametrize(("arm", "attached"), llama.MODELS.values())
+def test_the_llama_that_is_scored_is_the_one_whose_table_was_trained(arm, attached, flags):
+    text = train.load_data(train.configure([*flags, f"--arm={arm}", "--vocab=400"]))
+    untrained, trained = (llama.run(attached, (1e-9, lr), 0, 0.006, text, "valid") for lr in (1e-9, 0.03))
     assert trained < untrained - 0.2
+
+
+def test_the_portable_benchmark_times_the_same_text_for_both(data, capsys):
+    bench_portable.main([f"--data={data}", "--rounds=1"])
+    said = capsys.readouterr().out
+    ours, plain = map(float, re.findall(r"([\d.]+) MB/s", said))
+    assert float(re.search(r"encodes at ([\d.]+)", said)[1]) == pytest.approx(ours / plain, rel=0.1)

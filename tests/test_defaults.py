@@ -9,7 +9,7 @@ import report
 import store
 from conftest import interrupted, result_in, write_lines
 
-from lexicon import arms, compare, corpus, pairing, presets, train, tuning
+from lexicon import arms, cli, compare, corpus, optim, pairing, presets, train, tuning
 
 QUICK = ["--preset=small", "--device=cpu", "--dtype=fp32", "--n_layer=1", "--steps=3"]
 
@@ -43,6 +43,7 @@ def test_tuned_values_go_with_their_text_and_not_with_its_language(data, monkeyp
     known = settled(data, "--arm=bpe-trained")
     assert (known.vocab, known.weight_decay, known.repeat_decay) == (13000, 0, 0.013)
     assert settled(data, *flags, "--paras=800").vocab < 3000
+    assert settled(data, *flags, "--tflops=3").vocab < 3000 < settled(data, *flags, "--tflops=100").vocab
 
 
 def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
@@ -76,17 +77,20 @@ def test_values_from_the_text_are_part_of_an_arm_and_those_of_0_2_0_are_another_
     assert all(len(pairing.differences(runs, "best-nodict", "bpe-trained")) == 1 for runs in (new, old))
 
 
-@pytest.mark.skip("the grids are still running")
-def test_the_default_vocabulary_is_near_the_best_of_each_stored_grid():
+def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
     grids = {}
     for trial in (stored.result for stored in store.read(store.REAL / "tuning", store.as_json)):
-        config = trial["config"]
-        if trial["name"].startswith("check-vocab"):
-            grid = grids.setdefault((config["data"], config["arm"], config["tflops"], trial["train_chars"]), {})
-            grid[config["vocab"]] = trial["valid"]["bits_per_char"]
-    assert len(grids) >= 6
-    for (_, arm, tflops, chars), scores in grids.items():
-        assert scores[presets.vocab_for(arms.sizes_of(arm), chars, tflops)] < min(scores.values()) + 0.02
+        if trial["name"].startswith("check-"):
+            grids.setdefault(trial["name"].rpartition("-")[0], []).append(trial)
+    assert len(grids) >= 12
+    for name, trials in grids.items():
+        (default,) = (trial for trial in trials if trial["name"].endswith("-default"))
+        cfg, chars, sizes = cli.Config(**default["config"]), default["train_chars"], arms.sizes_of(default["arm"])
+        passes = optim.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
+        assert presets.vocab_for(sizes, chars, cfg.tflops) == cfg.vocab, name
+        assert presets.decay_for(sizes, chars, passes) == cfg.weight_decay, name
+        scores = [trial["valid"]["bits_per_char"] for trial in trials]
+        assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name
 
 
 def walk(start, best):

@@ -49,7 +49,8 @@ def awkward_texts(prose):
 
 
 @pytest.mark.parametrize(
-    ("arm", "trunk"), [("affine", "gpt2"), ("bpe", "gpt2"), ("bpe-trained", "modern"), ("best", "modern")]
+    ("arm", "trunk"),
+    [("affine", "gpt2"), ("bpe", "gpt2"), ("bpe-trained", "modern"), ("best", "modern"), ("portable-best", "modern")],
 )
 def test_an_exported_run_has_our_ids_and_our_logits(arm, trunk, flags, prose, request):
     if arm == "bpe":

@@ -110,7 +110,7 @@ def test_adapting_scores_each_stretch_before_it_learns_from_it(run):
     assert bits(tokens, 0.01) < 0.8 * fixed[0]
 
 
-@pytest.mark.parametrize("kind", ["word", "bpe-trained", "lex-v6"])
+@pytest.mark.parametrize("kind", ["word", "bpe-trained", "lex-v6", "portable"])
 def test_each_tokens_bits_go_to_its_own_word(kind):
     seen = corpus.measure(lambda: iter(["the cat walked."] * 2 + ["the"] * 98))
     text, tokenizer = (

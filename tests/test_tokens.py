@@ -8,7 +8,7 @@ from conftest import AWKWARD, write_lines
 from lexicon.tokenize_words import fit
 
 from lexicon import bpe, cli, fitting, forests, readers, shards, tokenize_words, train
-from lexicon.tokens import Tokenizer
+from lexicon.tokens import PORTABLE, Tokenizer
 
 
 def arbitrary_text(rng, prose):
@@ -24,7 +24,7 @@ def test_arbitrary_unicode_round_trips(kind, prose):
     tokenizer, rng = fit(kind, prose[:300] + AWKWARD * 2, 1500), random.Random(0)
     stored = Tokenizer.from_json(json.loads(json.dumps(tokenizer.to_json())))
     for text in ["", *AWKWARD, *(arbitrary_text(rng, prose) for _ in range(1500))]:
-        if kind == "unigram":  # the tokenizers library takes no half of a character, and no file has one
+        if kind in ("unigram", *PORTABLE):  # the tokenizers library takes no half of a character, and no file has one
             text = text.encode(errors="ignore").decode()
         ids = tokenizer.encode(text)
         assert tokenizer.decode(ids) == text
