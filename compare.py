@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lexicon import cli, config, minimal_pairs, optim, page, presets, probe, stats, train
+from lexicon import cli, config, minimal_pairs, optim, page, presets, probe, savings, stats, train, webpage
 from lexicon.arms import build_model, take_settings
 from lexicon.cli import require
 from lexicon.jobs import Job, Runner, count_jobs, estimate_time
@@ -25,7 +25,7 @@ tune = False  # first give each arm up to 12 trials over its rate, vocabulary an
 worth = False  # also run the baseline at two and four times the budget, to say how much compute a gain is worth
 pairs = ""  # minimal pairs to score each run on, as in probe.py
 jobs = 0  # runs at once; by default one for each GPU, or else for each core
-out = "runs/compare"  # the folder for the runs, and for compare.json, .csv, .png and .pdf
+out = "runs/compare"  # the folder for the runs, and for compare.html, .json, .csv, .png and .pdf
 
 OWN = "--arms", "--seeds", "--first_seed", "--tune", "--worth", "--pairs", "--jobs", "--out", "--help", "-h"
 FORMAT = 1
@@ -135,9 +135,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
 
     answer = {"format": FORMAT, "baseline": names[0], "seeds": list(all_seeds), "tflops": budget, "flags": rest}
     answer |= {"corpus_sha256": by_seed[0].meta["corpus"], "baseline_by_budget": curve, "arms": rows}
-    page.write(answer, Path(cfg.out))
+    page.write(answer, webpage.render(answer, savings.gather(planned)), Path(cfg.out))
     page.print_table(rows)
-    cli.hint(f"wrote compare.json, .csv, .png and .pdf in {cfg.out}")
+    cli.hint(f"wrote compare.json, .csv, .png and .pdf in {cfg.out}; open compare.html there to see where the bits go")
     return answer
 
 

@@ -19,7 +19,7 @@ data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # train, valid, test or all; by default test, but all of a new file or folder that has no splits
 adapt = False  # also score with a model that learns from each stretch of the text after it has scored it
 adapt_lr = 1e-3  # Adam's rate for that
-arm = ""  # the run's Python file again, if it defines a tokenizer
+arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 

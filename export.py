@@ -72,8 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(cfg.out, "name a folder for the model with --out=DIR")
     cli.require_empty(Path(cfg.out))
-    stored = checkpoint.load(Path(cfg.folder))[0]["tokenizer"]
-    cli.require(stored["kind"] != "own", "this run's tokenizer is Python code, which an export cannot hold")
+    meta = checkpoint.load(Path(cfg.folder))[0]
+    for part, is_own in ("tokenizer", meta["tokenizer"]["kind"] == "own"), ("model", meta.get("own_model")):
+        cli.require(not is_own, f"this run's {part} is Python code, which an export cannot hold")
     model, tokenizer, _ = runs.load_model(cfg.folder)
     contents = files(model, tokenizer)
     with cli.new_folder(Path(cfg.out)) as folder:

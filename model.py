@@ -110,10 +110,9 @@ class GPT(nn.Module):
 
     def fold(self) -> "GPT":
         """A copy that gives the same logits from a plain nn.Embedding."""
-        folded = copy.deepcopy(self)
         if isinstance(self.embedding, ComputedEmbedding):
-            folded.embedding = self.embedding.fold()
-        return folded
+            return copy.deepcopy(self, {id(self.embedding): self.embedding.fold()})  # in every place that refers to it
+        return copy.deepcopy(self)
 
 
 class Block(nn.Module):

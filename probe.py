@@ -22,7 +22,7 @@ from lexicon.minimal_pairs import Pair
 from lexicon.tokens import Tokenizer
 
 pairs = ""  # a file or folder in the layout of BLiMP, RuBLiMP, CLAMS or MultiBLiMP
-arm = ""  # the run's Python file again, if it defines a tokenizer
+arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 

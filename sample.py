@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from lexicon.model import GPT
 
-from lexicon import cli, hardware, runs
+from lexicon import cli, hardware, runs, scoring
 from lexicon.tokens import Tokenizer
 
 prompt = ""  # the start of a paragraph, for the model to go on from
@@ -17,7 +17,7 @@ tokens = 200  # how many tokens to add
 temperature = 0.8  # lower is more conservative; 0 always takes the likeliest token
 top_k = 200  # draw only from this many of the likeliest tokens; 0 for all
 seed = 0  # the same seed gives the same text
-arm = ""  # the run's Python file again, if it defines a tokenizer
+arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 
@@ -43,7 +43,8 @@ def generate(model: GPT, ids: list[int], first: list[int], cfg: cli.Config) -> l
     allowed = torch.tensor(first)
     for _ in range(cfg.tokens):
         window = torch.tensor([ids[-model.config.block_size :]], device=table.device)
-        logits = (table @ model.hidden(window, table)[0, -1]).cpu().double()[allowed]
+        last = table @ model.hidden(window, table)[0, -1] if scoring.has_our_head(model) else model(window)[0, -1]
+        logits = last.cpu().double()[allowed]
         k = min(cfg.top_k or len(logits), len(logits)) if cfg.temperature else 1
         logits, candidates = logits.topk(k)
         p = ((logits - logits[0]) / (cfg.temperature or 1)).softmax(0)

@@ -35,6 +35,7 @@ from lexicon import (
     hardware,
     migrate,
     optim,
+    own_model,
     runs,
     scoring,
 )
@@ -123,13 +124,17 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             loop(run, model, optimizers, data, cfg, machine)
 
         # The result. The test split is scored once, with the weights that the validation split chose.
-        best = checkpoint.folded_model(vars(cfg), data.tokenizer.vocab_size, run.best_weights).to(machine.device)
+        best = model.fold().eval()
+        checkpoint.restore(best, run.best_weights)
+        if arm.file and arm.file.model:
+            own_model.require_causal(best, arm.file.path)
         parts = Parts(splits["test"], data.streams["test"], data.tokenizer, splits["train"])
         test = scoring.score(best, data.streams["test"], separator, splits["test"], machine, parts)
         figure = f"bits/char {test['bits_per_char']:.4f}"
         if cfg.schedule == "constant":
             figure = f"best {figure} @ step {run.progress.best_step}"
         run.log(f"  seed {cfg.seed} {cfg.arm:<10} {figure}")
+        run.keep_word_bits(machine.sum(parts.by_word.tolist()))
         figures = {
             "bits_per_char": test["bits_per_char"],
             "bits_per_byte": test["bits_per_byte"],
@@ -139,7 +144,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             "held_out_in_train": leaks,
             "train_tokens": n_tokens,
             "vocab_size": data.tokenizer.vocab_size,
-            "parameters": {"table": size(model.embedding), "trunk": size(model.blocks) + size(model.norm)},
+            "parameters": {"table": size(model.embedding), "trunk": trunk_size(model)},
             "flops": optim.step_flops(model, cfg) * run.progress.step,
             "hardware": machine.describe(),
         }
@@ -285,6 +290,10 @@ def describe_table(model: GPT, cfg: Config) -> str:
 
 def size(module: torch.nn.Module) -> int:
     return sum(p.numel() for p in module.parameters())
+
+
+def trunk_size(model: GPT) -> int:
+    return sum(p.numel() for name, p in model.named_parameters() if name.split(".")[0] not in ("embedding", "position"))
 
 
 def load_data(cfg: Config) -> Data:

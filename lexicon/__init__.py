@@ -55,7 +55,7 @@ def load_dictionary() -> dict[str, Any]:
 
 
 def load(folder: str | Path, arm: str = "") -> "tuple[GPT, Tokenizer]":
-    """A run's folded model, on the CPU, and its tokenizer. If that is Python code of yours, name its file as `arm`."""
+    """A run's folded model, on the CPU, and its tokenizer. If either is Python of yours, name its file as `arm`."""
     from lexicon.runs import load_model
 
     model, tokenizer, _ = load_model(Path(folder).expanduser(), arm)

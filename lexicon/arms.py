@@ -1,13 +1,13 @@
 """The arms, as rows. An arm is a tokenizer, a function that builds its table, and the dictionary that they need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from lexicon import bert, own, presets
+from lexicon import bert, own, own_model, presets
 from lexicon.cli import Config, InputError, require
 from lexicon.dataset import Data
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding, free_embedding
@@ -90,7 +90,7 @@ ARMS = {
     "morfessor": Arm("morfessor", like="bpe-trained"),
 }
 OF_A_DICTIONARY = {"language", "source", "dictionary"}  # the flags that choose one
-OF_A_FILE = Arm("bpe-trained", like="bpe-trained")  # what a user's file leaves out
+OF_A_FILE = Arm("bpe-trained", like="bpe-trained")  # what a user's file leaves out, unless it has a BASE
 
 
 def row(name: str) -> Arm:
@@ -99,6 +99,18 @@ def row(name: str) -> Arm:
         return OF_A_FILE
     require(name in ARMS, f"unknown --arm={name}; choose from {', '.join(ARMS)}, or a .py file or a tokenizer.json")
     return ARMS[name]
+
+
+def base_of(name: str) -> str:
+    """The arm that fills in what a user's file leaves out, if the file names one."""
+    base = own.base_of(name) if own.is_file(name) else ""
+    require(not base or base in ARMS, f"{name}: unknown BASE {base!r}; choose from {', '.join(ARMS)}")
+    return base
+
+
+def stands_for(config: Mapping[str, Any]) -> str:
+    """The name under which a run's arm has its dictionary and its tuned values."""
+    return config.get("base") or config["arm"]
 
 
 def kin(name: str) -> list[str]:
@@ -116,6 +128,7 @@ def sizes_of(name: str) -> presets.Sizes:
 
 def unused_flags(name: str) -> set[str]:
     """The flags that do nothing for an arm."""
+    name = base_of(name) or name
     arm = row(name)
     has_rank = getattr(arm.table, "func", arm.table) in (affine, factored) and name not in ("translate", "best-noops")
     unused = set() if has_rank else {"rank"}
@@ -133,7 +146,7 @@ def take_settings(arm: str) -> tuple[str, list[str]]:
 
 def resolve(name: str) -> Arm:
     """The arm that a command line names. This runs a user's file."""
-    arm = row(name)
+    arm = row(base_of(name) or name)
     if name in ARMS:
         return arm
     file = own.load(name)
@@ -143,13 +156,17 @@ def resolve(name: str) -> Arm:
     )
 
 
-def seeded_model(cfg: Config, make_table: Callable[[], Table]) -> GPT:
+def seeded_model(cfg: Config, make_table: Callable[[], Table], make_gpt: Callable[..., GPT] = GPT) -> GPT:
     """The table and the trunk are seeded apart, so that the arms of a seed share whatever they have in common."""
     torch.default_generator.manual_seed(2 * cfg.seed)
     table = make_table()
     torch.default_generator.manual_seed(2 * cfg.seed + 1)
-    return GPT(trunk_of(vars(cfg)), table)
+    return make_gpt(trunk_of(vars(cfg)), table)
 
 
 def build_model(arm: Arm, cfg: Config, data: Data) -> GPT:
-    return seeded_model(cfg, partial(arm.table, cfg, data))
+    if not (arm.file and arm.file.model):
+        return seeded_model(cfg, partial(arm.table, cfg, data))
+    model = seeded_model(cfg, partial(arm.table, cfg, data), partial(arm.file.gpt, seed=cfg.seed))
+    vars(model)["extra_flops"] = own_model.extra_flops(model, cfg.batch_size)
+    return model

@@ -6,7 +6,7 @@ far on the validation split, or the latest if none has been scored. `model/*`, `
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ OPTIMIZERS = "optimizer", "muon"  # the checkpoint's groups, in the order of opt
 # To add a flag to train.py, add the value that gives the behaviour from before it. Older runs then pair with new runs,
 # and resume.
 IMPLIED = {"trunk": "gpt2", "repeat_decay": 0.0, "optimizer": "adamw", "muon_lr": 0.02, "beta2": 0.999}
-IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": ""}
+IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": "", "base": ""}
 
 Weights = dict[str, Tensor]
 
@@ -85,8 +85,8 @@ def restore(model: nn.Module, weights: Weights) -> None:
         raise InputError(f"the checkpoint is damaged: its weights do not fit its config; {advice}") from error
 
 
-def folded_model(config: dict[str, Any], vocab_size: int, weights: Weights) -> GPT:
-    model = GPT(trunk_of(config), nn.Embedding(vocab_size, config["n_embd"]))
+def folded_model(config: dict[str, Any], vocab_size: int, weights: Weights, make: Callable[..., GPT] = GPT) -> GPT:
+    model = make(trunk_of(config), nn.Embedding(vocab_size, config["n_embd"]))
     restore(model, weights)
     return model.eval()
 

@@ -33,10 +33,11 @@ def configure(script: Mapping[str, Any], argv: Sequence[str] | None) -> Config:
     """The constants, under the preset's values for the arm, under the run to resume, under the user's choices."""
     constants, chosen = read_flags(script, argv)
     wanted: Values = constants | {"compile": None} | chosen
+    wanted["base"] = arms.base_of(wanted["arm"])
     if "preset" not in chosen and wanted["data"] == "demo":
         wanted["preset"] = "tiny"
     budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the shape
-    values = wanted | presets.values(wanted["preset"], arms.kin(wanted["arm"]), budget)
+    values = wanted | presets.values(wanted["preset"], arms.kin(arms.stands_for(wanted)), budget)
     if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
         values |= {"steps": None, "tflops": None}
     cfg = Config(**values | chosen)
@@ -57,7 +58,7 @@ def choose_vocab(cfg: Config, text: Text) -> None:
     """Unless the user has: the value that was tuned on this very text, or else the one that suits its size."""
     if not cfg.resume and "vocab" in cfg.from_text:
         budget = None if cfg.steps else cfg.tflops
-        by_rule = {"vocab": presets.vocab_for(arms.sizes_of(cfg.arm), text.chars, budget)}
+        by_rule = {"vocab": presets.vocab_for(sizes_of(cfg), text.chars, budget)}
         cfg.vocab = (tuned_on(cfg, text) or by_rule)["vocab"]
 
 
@@ -66,14 +67,18 @@ def choose_decay(cfg: Config, data: Data) -> None:
     if not cfg.resume and "weight_decay" in cfg.from_text:
         text = data.splits["train"]
         passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, len(data.streams["train"]))
-        by_rule = {"weight_decay": presets.decay_for(arms.sizes_of(cfg.arm), text.chars, passes), "repeat_decay": 0.0}
+        by_rule = {"weight_decay": presets.decay_for(sizes_of(cfg), text.chars, passes), "repeat_decay": 0.0}
         values = tuned_on(cfg, text) or by_rule
         cfg.weight_decay, cfg.repeat_decay = values["weight_decay"], values["repeat_decay"]
 
 
+def sizes_of(cfg: Config) -> presets.Sizes:
+    return arms.sizes_of(arms.stands_for(vars(cfg)))
+
+
 def tuned_on(cfg: Config, text: Text) -> Values | None:
     corpus = presets.known_corpus(vars(cfg), text.sha256)
-    return presets.values(cfg.preset, arms.kin(cfg.arm), corpus=corpus) if corpus else None
+    return presets.values(cfg.preset, arms.kin(arms.stands_for(vars(cfg))), corpus=corpus) if corpus else None
 
 
 def resumed(cfg: Config, chosen: Values) -> Config:

@@ -32,13 +32,13 @@ class Machine:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    def sum(self, value: float) -> float:
-        """A number summed over all ranks."""
+    def sum(self, value: Any) -> Any:
+        """A number, or a list of them, summed over all ranks."""
         if self.world == 1:
             return value
         total = torch.tensor(value, dtype=torch.float64, device=self.device)
         dist.all_reduce(total)
-        return total.item()
+        return total.tolist()
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""

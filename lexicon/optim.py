@@ -118,7 +118,8 @@ def table_flops(embedding: nn.Module) -> int:
 
 def step_flops(model: GPT, cfg: Config) -> int:
     per_token = flops_per_token(model.config, model.embedding.num_embeddings)
-    return per_token * cfg.batch_size * cfg.block_size + table_flops(model.embedding)
+    own = getattr(model, "extra_flops", 0)  # as own_model.py has counted them
+    return per_token * cfg.batch_size * cfg.block_size + table_flops(model.embedding) + own
 
 
 def count_steps(cfg: Config, n_tokens: int, flops: int) -> int:
@@ -164,7 +165,8 @@ class Muon(Optimizer):
         (group,) = self.param_groups
         by_shape = defaultdict(list)
         for p in group["params"]:
-            by_shape[p.shape].append(p)
+            if p.grad is not None:  # an own model may leave a layer out
+                by_shape[p.shape].append(p)
         for (rows, columns), matrices in by_shape.items():
             updates = []
             for p in matrices:

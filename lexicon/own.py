@@ -1,6 +1,7 @@
 """An arm of the user's own: a Python file, or a tokenizer.json. Only a command line may lead to running a file."""
 
 import ast
+import difflib
 import importlib
 import inspect
 import os
@@ -18,14 +19,18 @@ import regex
 import torch
 from torch import nn
 
-from lexicon import ROOT, cli, corpus
+from lexicon import ROOT, cli, corpus, own_model
 from lexicon.cli import require
-from lexicon.model import STD, ComputedEmbedding
+from lexicon.model import GPT, STD, ComputedEmbedding, GPTConfig
 from lexicon.presets import STUDY
 from lexicon.shards import Tokens
 from lexicon.tokens import Document, Outside, Tokenizer
 
 Table = ComputedEmbedding | nn.Embedding
+
+HOOKS = {"tokenizer": "paragraphs, vocab_size", "embedding": "tokens, dim", "model": "config, embedding"}
+LIKE_HOOKS = [*HOOKS, "base", "loss", "forward", "hidden", "logits", "head", "block", "trunk", "attention", "table"]
+LIKE_HOOKS += ["optimizer", "schedule", "train_step", "encode"]
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,14 @@ class OwnArm:
     document: str = ""  # the text of a tokenizer.json
     tokenizer: Callable | None = None  # the functions that a Python file defines
     embedding: Callable | None = None
+    model: Callable | None = None
 
     def fit(self, text: corpus.Text, vocab_size: int) -> Tokenizer:
         with cli.blame(self.path):
             if not self.tokenizer:
                 return Outside.wrap("json", self.path, Document(self.document))
-            (
-                random.seed(0),
-                np.random.seed(0),
-                torch.manual_seed(0),
-            )  # so that it can be fitted again, to score more text
+            torch.manual_seed(0)  # so that it can be fitted again, to score more text
+            random.seed(0), np.random.seed(0)
             made = self.tokenizer(list(text), vocab_size)
         if type(made).__module__ == Tokenizer.__module__ and "encode" not in vars(made):
             return made  # one of ours as it is, which can be stored
@@ -58,6 +61,12 @@ class OwnArm:
         with cli.blame(self.path):
             more = {"ids": ids[:]} if "ids" in inspect.signature(self.embedding).parameters else {}
             return checked(self.embedding(list(tokens), dim, **more), (len(tokens), dim), self.path)
+
+    def gpt(self, config: GPTConfig, table: Table, seed: int = 0) -> GPT:
+        assert self.model
+        random.seed(seed), np.random.seed(seed % 2**32)
+        with cli.blame(self.path):
+            return own_model.checked(self.model(config, table), config, table, self.path)
 
 
 @torch.no_grad()
@@ -84,9 +93,36 @@ def load(arm: str) -> OwnArm:
         return OwnArm(path, digest(arm), document=read_own(path))
     identity = digest(arm)
     defined = vars(run_file(arm, f"arm_{identity}"))
-    functions = {name: defined[name] for name in ("tokenizer", "embedding") if callable(defined.get(name))}
-    require(functions, f"{path} defines neither tokenizer(paragraphs, vocab_size) nor embedding(tokens, dim)")
+    functions = {name: defined[name] for name in HOOKS if callable(defined.get(name))}
+    known = "BASE, " + ", ".join(f"{name}({arguments})" for name, arguments in HOOKS.items())
+    for name in false_hooks(parse(path)):
+        raise cli.InputError(f"{path}: nothing would use `{name}`, which is none of {known}")
+    require(functions or base_of(arm), f"{path} defines none of {known}")
+    require(defined.get("BASE", "") == base_of(arm), f'{path}: write BASE as one plain line, BASE = "portable-best"')
     return OwnArm(path, identity, **functions)
+
+
+def base_of(arm: str) -> str:
+    """The BASE that an arm's file names, if any. This reads the file, and does not run it."""
+    path, settings = split_settings(arm)
+    line = dict(cli.assignments(parse(path))).get("BASE") if path.endswith(".py") else None
+    return settings.get("BASE", str(line.value.value)) if line and isinstance(line.value, ast.Constant) else ""
+
+
+def false_hooks(tree: ast.Module) -> list[str]:
+    """What a file defines and never uses, under a name that seems meant for us."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+    names += [name for name, _ in cli.assignments(tree) if name.lower() == "base"]
+
+    def looks_like_one(name: str) -> bool:
+        return any(difflib.get_close_matches(part, LIKE_HOOKS, cutoff=0.8) for part in [name, *name.split("_")])
+
+    return [
+        name
+        for name in names
+        if name not in {*used, *HOOKS, "BASE"} and name[0] != "_" and looks_like_one(name.lower())
+    ]
 
 
 # ---- The file, and its settings ----

@@ -91,11 +91,7 @@ def draw_differences(axes: "Axes", bars: Sequence[Bar]) -> None:
     axes.set_ylim(len(bars) - 0.3, -0.7)
 
 
-def plot(rows: dict[str, dict[str, Any]], folder: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((10, 3.8), layout="constrained")
-    gaps, curves = figure.subplots(1, 2)
+def draw(rows: dict[str, dict[str, Any]], gaps: "Axes", curves: "Axes") -> None:
     labels = [name.replace("$", r"\$") for name in rows]
     bars = []
     for i, row in enumerate(rows.values()):
@@ -104,20 +100,29 @@ def plot(rows: dict[str, dict[str, Any]], folder: Path) -> None:
         shown = row["curve"][len(row["curve"]) // 10 :]  # the first scores would flatten the others
         curves.plot([flops / 1e12 for flops, _ in shown], [score for _, score in shown], color=f"C{i}")
     draw_differences(gaps, bars)
+    for axes in gaps, curves:
+        axes.locator_params("x", nbins=5)
     gaps.set(xlabel=f"test bits/char less {labels[0]}'s, with 95% intervals\n(left is better)")
     curves.set(xlabel="TFLOPs", ylabel="bits/char, start of the validation split")
     curves.legend(curves.lines, labels, frameon=False)
+
+
+def plot(rows: dict[str, dict[str, Any]], folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.8), layout="constrained")
+    draw(rows, *figure.subplots(1, 2))
     for suffix in "png", "pdf":
         with cli.atomic(folder / f"compare.{suffix}") as file:
             figure.savefig(file, format=suffix, dpi=150)
 
 
 QUESTION = "corpus_sha256", "tflops", "flags"  # with its arms, what a comparison asks
-FILES = "compare.json", "compare.csv", "compare.png", "compare.pdf"
+FILES = "compare.json", "compare.csv", "compare.png", "compare.pdf", "compare.html"
 
 
-def write(answer: dict[str, Any], folder: Path) -> None:
-    """All four files, by one call at a time. The answer to another question is moved away, and not written over."""
+def write(answer: dict[str, Any], html: str, folder: Path) -> None:
+    """All the files, by one call at a time. The answer to another question is moved away, and not written over."""
     with filelock.FileLock(folder / ".compare.lock"):
         if (folder / FILES[0]).exists() and not asks_the_same(folder / FILES[0], answer):
             kept = next(place for n in count(1) if not (place := folder / f"earlier-{n}").exists())
@@ -128,6 +133,7 @@ def write(answer: dict[str, Any], folder: Path) -> None:
             cli.hint(f"{folder} had the answer for other data, arms or flags; that is now in {kept}")
         cli.write_text(folder / "compare.json", json.dumps(answer, indent=1) + "\n")
         cli.write_text(folder / "compare.csv", as_csv(answer["arms"]))
+        cli.write_text(folder / "compare.html", html)
         plot(answer["arms"], folder)
 
 

@@ -61,14 +61,14 @@ def tuned_for(result: Result) -> dict[str, Any]:
     """The values that a run's arm has of its own: those that were tuned for it, and those that followed its text."""
     config = checkpoint.IMPLIED | result["config"]
     corpus = CORPUS_OF.get(config["language"], "") if has_fixed_sizes(result) else corpus_of(result)
-    tuned = presets.tuned_values(config["preset"], arms.kin(config["arm"]), corpus)
+    tuned = presets.tuned_values(config["preset"], arms.kin(arms.stands_for(config)), corpus)
     return tuned | {key: config[key] for key in config.get("from_text") or ()}
 
 
 def departures(result: Result) -> dict[str, Any]:
     """The flags by which a run departs from what its preset gives its arm."""
     config = checkpoint.IMPLIED | result["config"]
-    usual = presets.values(config["preset"], arms.kin(config["arm"]), config["tflops"]) | tuned_for(result)
+    usual = presets.values(config["preset"], arms.kin(arms.stands_for(config)), config["tflops"]) | tuned_for(result)
     usual["table_lr"] = usual["table_lr"] or usual["lr"]
     if config["preset"] in presets.FOLLOW_THE_TEXT and not corpus_of(result) and not has_fixed_sizes(result):
         usual |= dict.fromkeys({"vocab", "repeat_decay"} - set(config["from_text"]))  # any that a user gives departs
@@ -100,7 +100,7 @@ def differences(results: Sequence[Result], first: str, second: str) -> dict[int,
     keys = set()
     for a, b in combinations(runs, 2):
         keys |= differing(a, b)
-        forests = [arms.row(run["config"]["arm"]).forest for run in (a, b)]
+        forests = [arms.row(arms.stands_for(run["config"])).forest for run in (a, b)]
         if forests[0] == forests[1] and a["dictionary_sha256"] != b["dictionary_sha256"]:
             keys.add("dictionary")
         if a["arm"] == b["arm"] and a.get("arm_sha256") != b.get("arm_sha256"):

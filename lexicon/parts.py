@@ -21,7 +21,7 @@ def bare(word: str) -> str:
 
 
 class Parts:
-    """A text's bits by how often the training text has each word, and by blocks of paragraphs.
+    """A text's bits by word, by how often the training text has each word, and by blocks of paragraphs.
 
     A word is what stands between two spaces. It is counted without its punctuation, and pays for that too.
     """
@@ -43,25 +43,27 @@ class Parts:
         spaces = np.array([token.count(" ") for token in tokenizer.texts])
         trailing = np.array([len(t) - len(t.rstrip(" ")) if t.strip(" ") else 0 for t in tokenizer.texts])
         n_blocks = min(self.BLOCKS, text.paragraphs)
-        seen, blocks, self.chars = [], [], [0] * n_blocks
+        places, blocks, self.chars, first = [], [], [0] * n_blocks, 0
         spans = np.split(ids, np.flatnonzero(ids == tokenizer.separator)[:-1] + 1)
         for number, (paragraph, own, span) in enumerate(zip(text, words, spans, strict=True)):
             added = spaces[span] - np.roll(np.isin(span, tokenizer.erasers), 1)  # less the space after an eraser
             later = added.sum() - added.cumsum() + trailing[span]
-            kinds = np.digitize([counts[word] for word in own], [1, 100])
-            seen.append(kinds[np.clip(len(own) - 1 - later, 0, len(own) - 1)])
+            places.append(first + np.clip(len(own) - 1 - later, 0, len(own) - 1))
+            first += len(own)
             block = number * n_blocks // text.paragraphs
             blocks.append(np.full(len(span), block))
             self.chars[block] += len(paragraph) + 1
-        self.seen, self.block = np.concatenate(seen), np.concatenate(blocks)
-        self.by_seen, self.by_block = np.zeros(len(self.SEEN)), np.zeros(n_blocks)
+        self.words = list(chain.from_iterable(words))
+        self.counts = np.array([counts[word] for word in self.words])  # in the training text
+        self.word, self.block = np.concatenate(places), np.concatenate(blocks)  # of each token
+        self.seen = np.digitize(self.counts, [1, 100])[self.word]
+        self.by_word, self.by_seen, self.by_block = map(np.zeros, (len(self.words), len(self.SEEN), n_blocks))
 
     def add(self, places: np.ndarray, bits: np.ndarray) -> None:
+        np.add.at(self.by_word, self.word[places], bits)
         np.add.at(self.by_seen, self.seen[places], bits)
         np.add.at(self.by_block, self.block[places], bits)
 
     def totals(self, machine: Machine) -> dict[str, Any]:
-        seen, blocks = (
-            [round(machine.sum(bits), 3) for bits in part.tolist()] for part in (self.by_seen, self.by_block)
-        )
+        seen, blocks = ([round(bits, 3) for bits in machine.sum(own.tolist())] for own in (self.by_seen, self.by_block))
         return {"seen": dict(zip(self.SEEN, seen, strict=True)), "block_bits": blocks, "block_chars": self.chars}

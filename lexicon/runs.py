@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from tqdm import tqdm
@@ -31,6 +32,7 @@ from lexicon.tokens import Tokenizer
 FORMAT = 1  # of a result
 LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
 TRAINED_ON = "paragraphs.bin"  # a uint64 hash of each training paragraph
+WORD_BITS = "test_words.npy"  # the bits of each word of the test split
 
 Meta = dict[str, Any]
 
@@ -39,12 +41,12 @@ Meta = dict[str, Any]
 
 
 FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume", "from_text"}
-BY_CONTENT = {"data", "paras", "dictionary", "language", "source"}  # their hashes stand for them, so files may move
+BY_CONTENT = {"data", "paras", "dictionary", "language", "source", "base"}  # hashes stand for them, so files may move
 
 HASHES = "corpus", "dictionary", "arm", "tokens"
 TRAIN_NOTHING = {"compare", "tuning", "verdict", "page", "jobs", "stats", "pairing", "probe", "evaluate", "sample"}
 TRAIN_NOTHING |= {"export", "hf", "tokenization_morph", "generate_morph", "foreign", "hosts", "minimal_pairs"}
-TRAIN_NOTHING |= {"tokenize_words", "build_dictionary"}
+TRAIN_NOTHING |= {"tokenize_words", "build_dictionary", "splitters", "savings", "webpage"}
 
 
 def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -236,6 +238,11 @@ class Run:
             kept = [line + "\n" for line in whole_lines if json.loads(line)["step"] <= self.progress.step]
             cli.write_text(self.folder / METRICS, "".join(kept))
 
+    def keep_word_bits(self, bits: list[float]) -> None:
+        if self.writes:
+            with cli.atomic(self.folder / WORD_BITS) as file:
+                np.save(file, np.array(bits, np.float32))
+
     def finish(self, figures: dict[str, Any], analyser: str | None) -> dict[str, Any]:
         """The result: the figures, and all that says how they were made."""
         config, progress = self.meta["config"], self.progress
@@ -258,6 +265,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Lock the run's folder. Then load its checkpoint, or write the first."""
     meta = describe(cfg, arm, data) | {"tokenizer": data.tokenizer.to_json(), "began_in": str(Path.cwd())}
+    meta["own_model"] = bool(arm.file and arm.file.model)
     with ExitStack() as stack:
         folder = Path()
         if machine.rank == 0:
@@ -281,7 +289,7 @@ def open_run(
 
 
 def load_model(folder: str | Path, arm: str = "") -> tuple[GPT, Tokenizer, dict[str, Any]]:
-    """A run's folded model (on the CPU), its tokenizer and its meta. A tokenizer in Python needs its `arm` again."""
+    """A run's folded model (on the CPU), its tokenizer and its meta. Python of its own needs its `arm` again."""
     meta, (weights,) = checkpoint.load(Path(folder), "folded")
     step = meta["progress"]["step"]
     advice = f"train.py --resume --out={folder} goes on with it"
@@ -291,8 +299,9 @@ def load_model(folder: str | Path, arm: str = "") -> tuple[GPT, Tokenizer, dict[
     meta["config"]["data"] = find_corpus(meta, Path(folder))
     tokenizer = Tokenizer.from_json(meta["tokenizer"])
     if tokenizer.kind == "own":
-        tokenizer = fit_again(meta, arm)
-    return checkpoint.folded_model(meta["config"], tokenizer.vocab_size, weights), tokenizer, meta
+        tokenizer = fit_again(meta, named_again(meta, arm, "tokenizer"))
+    make = named_again(meta, arm, "model").gpt if meta.get("own_model") else GPT
+    return checkpoint.folded_model(meta["config"], tokenizer.vocab_size, weights, make), tokenizer, meta
 
 
 def find_corpus(meta: Mapping[str, Any], folder: Path) -> str:
@@ -324,15 +333,21 @@ def own_corpus(meta: Mapping[str, Any]) -> corpus.Splits:
     return corpus.load(config["data"], config["paras"], config["language"])
 
 
-def fit_again(meta: Mapping[str, Any], arm: str) -> Tokenizer:
-    config = meta["config"]
-    require(arm, f"this run's tokenizer is Python code, which runs only if you name it: add --arm={config['arm']}")
+def named_again(meta: Mapping[str, Any], arm: str, part: str) -> own.OwnArm:
+    """The file that a command line names, if it is the run's. The name that the run has stored is never run."""
+    stored = meta["config"]["arm"]
+    require(arm, f"this run's {part} is Python code, which runs only if you name it: add --arm={stored}")
     arm = own.take_flags(arm)[0]
-    require(own.digest(arm) == meta["arm"], f"{arm} is not what the run began with, {config['arm']}; restore that")
+    require(own.digest(arm) == meta["arm"], f"{arm} is not what the run began with, {stored}; restore that")
+    return own.load(arm)
+
+
+def fit_again(meta: Mapping[str, Any], file: own.OwnArm) -> Tokenizer:
+    config, arm = meta["config"], file.path
     text = own_corpus(meta)["train"]
     same_text = text.sha256 == meta["corpus"]["train"]
     require(same_text, f"{config['data']} has changed, and {arm} is fitted on it; restore it")
-    tokenizer = own.load(arm).fit(text, config["vocab"])
+    tokenizer = file.fit(text, config["vocab"])
     same = tokenizer.tokens == meta["tokenizer"]["tokens"]
     require(same, f"{arm} gives other tokens each time it is fitted; sort any set that it takes them from")
     return tokenizer

@@ -51,10 +51,15 @@ def batches(
             bar.update(len(places))
 
 
+def has_our_head(model: Model) -> bool:
+    """Whether its logits are its hidden states times its table, so that they can be made a few at a time."""
+    return getattr(model.forward, "__func__", None) is GPT.forward and not model._forward_hooks
+
+
 def nats_of(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
     """-ln p of the scored targets of some windows, in fp32."""
     inputs, targets = ids[:, :-1], ids[:, 1:][scored]
-    if not hasattr(model, "hidden"):
+    if not has_our_head(model):
         return F.cross_entropy(model(inputs)[scored], targets, reduction="none")
     table = model.table()
     chunk = 256 if table.is_cpu else 4096  # so that the logits never exist whole
@@ -67,7 +72,7 @@ def token_bits(
     model: Model, tokens: Tokens, separator: int, machine: Machine
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The places of this rank's tokens in the stream, and -log2 p of each."""
-    batch_tokens = 32768 if machine.device.type != "cpu" and isinstance(model, GPT) else 2048
+    batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else 2048
     training = model.training
     for ids, scored, places in batches(tokens, separator, model.config.block_size, batch_tokens, machine):
         yield places, nats_of(model.eval(), ids, scored).cpu().double().numpy() / math.log(2)
@@ -97,7 +102,7 @@ def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machi
     optimizer = torch.optim.Adam(model.eval().parameters(), lr, betas=(0.0, 0.999), fused=True)
     total = 0.0
     for ids, scored, places in batches(tokens, separator, model.config.block_size, STRETCH, machine):
-        if not isinstance(model, GPT):
+        if not has_our_head(model):
             loss = nats_of(model, ids, scored).mean()
         else:
             loss = head_loss(model.hidden(ids[:, :-1], model.table())[scored], model.table(), ids[:, 1:][scored])

@@ -20,23 +20,27 @@ UNSEEN = regex.compile(r"[^\P{C}\u200c\u200d]|[^\S ]")  # a joiner belongs to it
 
 
 class Splitter(NamedTuple):
-    split: Callable[[str], list[bytes]]
+    encode: Callable[[str], list[int]]
+    pieces: list[bytes]
     operators: Mapping[str, str] = {}  # an operator's token -> its slot
 
-    def tokens(self, text: str) -> list[tuple[str, int]]:
+    def split(self, text: str) -> list[tuple[str, int]]:
+        return self.tokens(self.encode(text))
+
+    def tokens(self, ids: Iterable[int]) -> list[tuple[str, int]]:
         """Each token's text, and 1. Tokens that part a character are given as one, with their number."""
         decoder, found, written, count = codecs.getincrementaldecoder("utf-8")("replace"), [], "", 0
-        for piece in self.split(text):
-            written, count = written + decoder.decode(piece), count + 1
+        for i in ids:
+            written, count = written + decoder.decode(self.pieces[i]), count + 1
             if not decoder.getstate()[0]:
                 found.append((written, count))
                 written, count = "", 0
-        return found
+        return [*found, (written + decoder.decode(b"", final=True), count)] if count else found
 
     def line(self, text: str) -> str:
         shown: list[str] = []
         after_mark = False
-        for token, count in self.tokens(text):
+        for token, count in self.split(text):
             if token.startswith(" ") and shown and not after_mark:
                 shown.append("|")
             after_mark = token.endswith(CAPITAL)
@@ -52,18 +56,18 @@ class Splitter(NamedTuple):
 
 def of_tokenizer(tokenizer: Tokenizer) -> Splitter:
     if isinstance(tokenizer, Outside):
-        cli.require(tokenizer.document, "this run's tokenizer is Python code, which --show does not run")
-        return of_document(tokenizer.inner)
+        texts = [text.encode(errors="replace") for text in tokenizer.texts]
+        return of_document(tokenizer.inner) if tokenizer.document else Splitter(tokenizer.encode, texts)
     operators = {tokenizer.tokens[i]: tokenizer.tokens[i][1:-1] for i in tokenizer.operators}
     if isinstance(tokenizer, MorphTokenizer):
         operators = slots_of(tokenizer.morph)
-    return Splitter(lambda text: [tokenizer.pieces[i] for i in tokenizer.encode(text)], operators)
+    return Splitter(tokenizer.encode, tokenizer.pieces, operators)
 
 
 def of_document(document: Document) -> Splitter:
     byte_level = "ByteLevel" in json.dumps(json.loads(document.text).get("decoder"))
     pieces = [bytes_of(token) if byte_level else token.replace("▁", " ").encode() for token in document.tokens]
-    return Splitter(lambda text: [pieces[i] for i in document.encode(text)])
+    return Splitter(document.encode, pieces)
 
 
 def slots_of(morph: Morph) -> dict[str, str]:
@@ -78,13 +82,15 @@ def load(folder: Path) -> Splitter:
         if (path := folder / "morph_tokenizer.json").exists():
             stored = json.loads(path.read_text(encoding="utf-8-sig"))
             morph, lemmas = Morph.from_json(stored["morph"]), of_document(Document(json.dumps(stored["bpe"])))
-            return Splitter(lambda text: lemmas.split(morph.split(text)), slots_of(morph))
+            return Splitter(lambda text: lemmas.encode(morph.split(text)), lemmas.pieces, slots_of(morph))
         if (path := folder if folder.is_file() else folder / "tokenizer.json").exists():
             return of_document(Document(path.read_text(encoding="utf-8-sig")))
         from lexicon import checkpoint  # which imports torch
 
         cli.require((folder / checkpoint.NAME).exists(), f"{folder} has no tokenizer; name shards, a run or an export")
-        return of_tokenizer(Tokenizer.from_json(checkpoint.load(folder)[0]["tokenizer"]))
+        stored = checkpoint.load(folder)[0]["tokenizer"]
+        cli.require(stored["kind"] != "own", "this run's tokenizer is Python code, which --show does not run")
+        return of_tokenizer(Tokenizer.from_json(stored))
 
 
 def summary(splitter: Splitter, held_out: Iterable[str]) -> list[str]:
@@ -99,7 +105,7 @@ def summary(splitter: Splitter, held_out: Iterable[str]) -> list[str]:
     affixes: Counter[str] = Counter()
     n_tokens = 0
     for paragraph in paragraphs:
-        tokens, counts = zip(*splitter.tokens(paragraph), strict=True)
+        tokens, counts = zip(*splitter.split(paragraph), strict=True)
         n_tokens += sum(counts)
         operators.update(splitter.name(token) for token in tokens if token in splitter.operators)
         goes_on = [bool(WORDS.fullmatch(token)) for token in (*tokens, "")]  # letters with no space before them

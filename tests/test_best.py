@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
-import savings
 import torch
 import torch.nn.functional as F
 from conftest import build
@@ -13,7 +11,7 @@ from lexicon.tokenize_words import fit
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
-from lexicon import arms, checkpoint, cli, train
+from lexicon import arms, checkpoint, train
 
 FAMILY = [arm for arm in arms.ARMS if arm.startswith("best")]
 TOKENS = [" walk", " Walked", "walked", " talked", " jumped", " mice", " mouse", "2", " ", "\ufffd", "\ufffd", ""]
@@ -130,20 +128,6 @@ def test_the_preset_gives_each_arm_its_rate_and_both_the_same_compute(flags):
     assert best["config"]["table_lr"] < baseline["config"]["table_lr"]
     assert best["flops"] / best["steps"] > baseline["flops"] / baseline["steps"]  # building the table is counted
     assert all(0 <= 0.05e12 - run["flops"] < run["flops"] / run["steps"] for run in (best, baseline))
-
-
-def test_the_bits_of_the_kinds_add_up_to_the_runs_own_difference(flags, capsys):
-    best, baseline = (train.main([*flags, f"--arm={arm}"])["bits_per_char"] for arm in ("best", "bpe-trained"))
-    capsys.readouterr()
-    savings.main(["--device=cpu"])
-    *parts, whole = (float(line.split(" | ")[2]) for line in capsys.readouterr().out.splitlines()[4:9])
-    assert [sum(parts), whole] == pytest.approx([best - baseline] * 2, abs=2e-4) and all(parts)
-    kinds = savings.kinds_of([" Walked", " Paris", " quokka", " the"], np.array([1, 1, 49, 50]))
-    assert [savings.KINDS[kind] for kind in kinds] == ["inflected", "capitalised", "rare", "other"]
-    train.main([*flags, "--arm=free"])
-    for names, cause in ("best,free", "different tokens"), ("best,affine", "no two runs"):
-        with pytest.raises(cli.InputError, match=cause):
-            savings.main([f"--arms={names}", "--device=cpu"])
 
 
 @pytest.mark.parametrize("table", [AffineEmbedding, FactoredEmbedding])

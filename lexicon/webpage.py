@@ -1,0 +1,144 @@
+"""compare.html: the verdict, and where the bits go. It is one file with no script, and it loads nothing."""
+
+import base64
+import io
+import unicodedata
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lexicon import page
+from lexicon.savings import ArmBits, Savings, Total
+from lexicon.splitters import CLOSE, OPEN
+
+STYLE = Path(__file__).with_name("webpage.css")
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+FULL_COLOUR = 6  # bits saved or lost
+TOP_WORDS, MOST_TOKENS = 10, 200  # in a list; shown of one word, which in a script without spaces is a paragraph
+
+METHOD = """<p>Each arm had {tflops:.4g} TFLOPs and {seeds}, with {flags}. Scores are bits per character of {chars:,}
+held-out characters, and lower is better. An arm is better or worse only if both of its intervals leave out zero. An
+untuned arm has had no trials of its own on this text.</p>"""
+PASSAGES = """<h2>Passages</h2>
+<p>Test text as each arm splits it. Against {baseline}, a word <span class="word saves">saves bits</span> or
+<span class="word loses">loses them</span>. Point at a word, or tap it, for its figures. A small label is a token that
+spells no text, and a raised number counts the tokens of one character.</p>"""
+
+
+def code(name: str) -> str:
+    return f"<code>{escape(name)}</code>"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]], kind: str = "") -> str:
+    """The cells are HTML already."""
+    lines = ["".join(f"<th>{escape(name)}</th>" for name in header)]
+    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
+    return f'<div class="table {kind}"><table>' + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
+
+
+def sentence(name: str, row: dict[str, Any], baseline: str, score: float) -> str:
+    size = f"{abs(row['difference']):.4f} bits per character ({abs(row['difference']) / score:.1%})"
+    if row["verdict"] in ("better", "worse"):
+        return f"{code(name)} is <b>{row['verdict']}</b> than {code(baseline)}, by {size}."
+    if row["verdict"] == "identical":
+        return f"{code(name)} is <b>identical</b> to {code(baseline)}."
+    verdict, _, reason = row["verdict"].partition(":")
+    measured = f"{code(name)} scored {size} {'under' if row['difference'] < 0 else 'over'} {code(baseline)}"
+    return f"{measured}, but " + (f"that is <b>{verdict}</b>:{reason}." if reason else f"there is <b>{verdict}</b>.")
+
+
+def plots(rows: dict[str, dict[str, Any]]) -> str:
+    from matplotlib.figure import Figure
+
+    figures = [Figure((5, 3.4), layout="constrained") for _ in range(2)]
+    page.draw(rows, *(figure.subplots() for figure in figures))
+    images = []
+    for figure, about in zip(figures, ("Each arm's difference from the baseline", "Learning curves"), strict=True):
+        figure.savefig(file := io.BytesIO(), format="png", dpi=200)
+        images.append(f'<img alt="{about}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">')
+    return f'<div class="columns">{"".join(images)}</div>'
+
+
+# ---- Passages ----
+
+
+def split_word(arm: ArmBits, place: int, word: str) -> str:
+    tokens = arm.tokens_of(place)
+    if any("\ufffd" in token for token, _ in tokens):  # a user's tokenizer need not say what its tokens' bytes are
+        tokens = [(word[:MOST_TOKENS], len(tokens))]
+    shown = []
+    for token, count in tokens[:MOST_TOKENS]:
+        name = arm.splitter.name(token.removeprefix(" "))
+        is_label = name.startswith(OPEN) and name.endswith(CLOSE) and name != token.removeprefix(" ")
+        shown.append(f"<bdi>{escape(name[1:-1])}</bdi>" if is_label else f"<span>{escape(name)}</span>")
+        shown += [f"<sup>{count}</sup>"] if count > 1 else []
+    return "".join(shown) or escape(word[:MOST_TOKENS])  # with no token of its own, it is part of the next word's
+
+
+def passage(words: dict[int, str], savings: Savings) -> str:
+    strong = [kind for kind in map(unicodedata.bidirectional, "".join(words.values())) if kind in ("L", "R", "AL")]
+    direction = "rtl" if 2 * strong.count("L") < len(strong) else "ltr"
+    baseline, lines = next(iter(savings.arms.values())), []
+    for name, arm in savings.arms.items():
+        shown, saved = [], savings.saved(name)
+        for place, word in words.items():
+            figures = f"\u2068{word[:40]}\u2069: {arm.bits[place]:.1f} bits"  # isolated, in case it runs right to left
+            if arm is not baseline:
+                figures += f", against {baseline.bits[place]:.1f}. It {'saves' if saved[place] >= 0 else 'loses'}"
+                figures += f" {abs(saved[place]):.1f}"
+            figures += f". Times seen in training: {savings.times_seen[place]:,}"
+            shade = f'class="word {"saves" if saved[place] >= 0 else "loses"}"'
+            shade += f' style="--share:{min(abs(saved[place]) / FULL_COLOUR, 1):.2f}"'
+            shown.append(
+                f'<span {shade} tabindex="0" data-figures="{escape(figures)}">{split_word(arm, place, word)}</span>'
+            )
+        total = f"{arm.bits[list(words)].sum():.0f} bits"
+        lines.append(f'<dt>{code(name)} <small>{total}</small></dt><dd dir="{direction}">{" ".join(shown)}</dd>')
+    return '<dl class="passage">' + "\n".join(lines) + "</dl>"
+
+
+# ---- Words ----
+
+
+def word_table(title: str, totals: Sequence[Total]) -> str:
+    rows = [[f"<bdi>{escape(own.name[:40])}</bdi>", f"{own.count:,}", f"{own.saved:+.1f}"] for own in totals]
+    return table([title, "times", "saved"], rows, "figures")
+
+
+def words_of(name: str, savings: Savings, chars: int) -> str:
+    by_word = [total for total in savings.by_word(name) if total.name]  # punctuation alone has no name
+    gains = [total for total in by_word[:TOP_WORDS] if total.saved > 0]
+    losses = [total for total in by_word[::-1][:TOP_WORDS] if total.saved < 0]
+    kinds = savings.by_times_seen(name)
+    rows = [[own.name, f"{own.count:,}", f"{own.saved / own.count:+.2f}", f"{own.saved / chars:+.4f}"] for own in kinds]
+    by_seen = table(["in training", "words", "saved each", "bits/char"], rows, "figures")
+    tables = by_seen + word_table("largest gain", gains) + word_table("largest loss", losses)
+    return f'<h2>Where {code(name)} saves bits</h2>\n<div class="columns">{tables}</div>'
+
+
+def render(answer: dict[str, Any], savings: Savings) -> str:
+    rows, (baseline, *others) = answer["arms"], answer["arms"]
+    cells = [page.cells_of(name, row) for name, row in rows.items()]
+    columns = ["arm", "verdict", *(key for key in cells[0] if key not in ("arm", "verdict"))]
+    chars = sum(len(word) + 1 for words in savings.paragraphs for word in words)
+    score, title = fmean(rows[baseline]["bits_per_char"]), f"{', '.join(others)} against {baseline}"
+    flags, n_seeds = code(" ".join(answer["flags"])), len(answer["seeds"])
+    body = [
+        "<h1>Does it help?</h1>",
+        *(f'<p class="verdict">{sentence(name, rows[name], baseline, score)}</p>' for name in others),
+        METHOD.format(tflops=answer["tflops"], seeds=f"{n_seeds} seed{'s' * (n_seeds > 1)}", flags=flags, chars=chars),
+        table(columns, [[escape(own[key]) for key in columns] for own in cells]),
+        plots(rows),
+        PASSAGES.format(baseline=code(baseline)),
+        *(passage(words, savings) for words in savings.passages()),
+        *(words_of(name, savings, chars) for name in others),
+    ]
+    head = [
+        '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(title)}</title>\n<style>\n{STYLE.read_text(encoding='utf-8')}</style>",
+    ]
+    return "\n".join([*head, *body, "</html>\n"])
