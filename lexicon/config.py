@@ -1,5 +1,6 @@
 """train.py's constants, its preset and its flags -> the checked config of one run."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,18 +58,24 @@ def configure(script: Mapping[str, Any], argv: Sequence[str] | None) -> Config:
 def choose_vocab(cfg: Config, text: Text) -> None:
     """Unless the user has: the value that was tuned on this very text, or else the one that suits its size."""
     if not cfg.resume and "vocab" in cfg.from_text:
-        budget = None if cfg.steps else cfg.tflops
-        by_rule = {"vocab": presets.vocab_for(sizes_of(cfg), text.chars, budget)}
-        cfg.vocab = (tuned_on(cfg, text) or by_rule)["vocab"]
+        tuned = tuned_on(cfg, text)
+        cfg.vocab = tuned["vocab"] if tuned else vocab_by_rule(cfg, text.chars)
+
+
+def vocab_by_rule(cfg: Config, chars: int) -> int:
+    sizes, budget = sizes_of(cfg), None if cfg.steps else cfg.tflops
+    n_tokens = math.ceil(chars / presets.CHARS_PER_TOKEN)
+    passes = optim.rough_passes(cfg, presets.vocab_for(sizes, chars, budget), n_tokens)
+    return presets.vocab_for(sizes, chars, budget, passes)
 
 
 def choose_decay(cfg: Config, data: Data) -> None:
     """Likewise. It depends on the passes, and so on the tokens."""
     if not cfg.resume and "weight_decay" in cfg.from_text:
-        text = data.splits["train"]
-        passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, len(data.streams["train"]))
-        by_rule = {"weight_decay": presets.decay_for(sizes_of(cfg), text.chars, passes), "repeat_decay": 0.0}
-        values = tuned_on(cfg, text) or by_rule
+        n_tokens = len(data.streams["train"])
+        passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, n_tokens)
+        decay = presets.decay_for(sizes_of(cfg), n_tokens / (cfg.batch_size * cfg.block_size), passes)
+        values = tuned_on(cfg, data.splits["train"]) or {"weight_decay": decay, "repeat_decay": 0.0}
         cfg.weight_decay, cfg.repeat_decay = values["weight_decay"], values["repeat_decay"]
 
 

@@ -84,26 +84,30 @@ def values(preset: str, kin: Sequence[str], tflops: float | None = None, corpus:
 FOLLOW_THE_TEXT = "small", "large"
 OF_THE_TEXT = "vocab", "weight_decay", "repeat_decay"
 MOST_CHARS = 30e6  # that the trials cover
+MANY_PASSES, LEAST_SHARE = 10, 0.25  # of the vocabulary: it shrinks from so many passes on, and to no less
+CHARS_PER_TOKEN = 4  # to guess the passes before there are tokens
+MOST_PASSES, MOST_DECAY = 100, 2.0  # each is over twice the most of any trial
 CHARS_PER_TFLOP = 0.5e6  # about what one pass reads. Text that the budget does not reach asks for no more tokens
 
 
 class Sizes(NamedTuple):
     vocab: float  # on a million characters
-    decay: float  # after endless passes
+    decay: float  # times the steps of a pass, in a run of one pass
 
 
-FREE, SHARED, WORDS = Sizes(5000, 0.45), Sizes(7500, 0.7), Sizes(10000, 0.45)
+FREE, SHARED, WORDS = Sizes(5000, 18), Sizes(7500, 22), Sizes(10000, 18)
 
 
-def vocab_for(sizes: Sizes, chars: int, tflops: float | None) -> int:
+def vocab_for(sizes: Sizes, chars: int, tflops: float | None, passes: float = 1) -> int:
+    """A text that is read very often wants fewer tokens, since its rare ones would be learned by heart."""
     millions = min(chars, MOST_CHARS, CHARS_PER_TFLOP * (tflops or math.inf)) / 1e6
-    return max(int(rounded(sizes.vocab * millions**0.5)), 500)
+    share = min(max(MANY_PASSES / passes, LEAST_SHARE), 1)
+    return max(int(rounded(share * sizes.vocab * millions**0.5)), 500)
 
 
-def decay_for(sizes: Sizes, chars: int, passes: float) -> float:
-    """The more often a text is read, and the smaller it is, the sooner it is learned by heart."""
-    half_way = 2 + 4.5 * chars / 1e6  # the passes at which it wants half of the full decay
-    return rounded(sizes.decay * passes / (passes + half_way))
+def decay_for(sizes: Sizes, steps_per_pass: float, passes: float) -> float:
+    """The weights should forget about as much in each pass, or a small text is learned by heart."""
+    return rounded(min(sizes.decay * min(passes, MOST_PASSES) ** (1 / 6) / steps_per_pass, MOST_DECAY))
 
 
 def rounded(value: float) -> float:

@@ -19,7 +19,7 @@ TIMES_SEEN = {0: "never", 1: "once", 2: "2 to 9 times", 10: "10 to 99", 100: "10
 
 class Total(NamedTuple):
     name: str  # a word, or a kind of word
-    count: int  # in the test split
+    times: int  # in the test split
     saved: float  # bits
 
 

@@ -103,7 +103,7 @@ def passage(words: dict[int, str], savings: Savings) -> str:
 
 
 def word_table(title: str, totals: Sequence[Total]) -> str:
-    rows = [[f"<bdi>{escape(own.name[:40])}</bdi>", f"{own.count:,}", f"{own.saved:+.1f}"] for own in totals]
+    rows = [[f"<bdi>{escape(own.name[:40])}</bdi>", f"{own.times:,}", f"{own.saved:+.1f}"] for own in totals]
     return table([title, "times", "saved"], rows, "figures")
 
 
@@ -112,7 +112,7 @@ def words_of(name: str, savings: Savings, chars: int) -> str:
     gains = [total for total in by_word[:TOP_WORDS] if total.saved > 0]
     losses = [total for total in by_word[::-1][:TOP_WORDS] if total.saved < 0]
     kinds = savings.by_times_seen(name)
-    rows = [[own.name, f"{own.count:,}", f"{own.saved / own.count:+.2f}", f"{own.saved / chars:+.4f}"] for own in kinds]
+    rows = [[own.name, f"{own.times:,}", f"{own.saved / own.times:+.2f}", f"{own.saved / chars:+.4f}"] for own in kinds]
     by_seen = table(["in training", "words", "saved each", "bits/char"], rows, "figures")
     tables = by_seen + word_table("largest gain", gains) + word_table("largest loss", losses)
     return f'<h2>Where {code(name)} saves bits</h2>\n<div class="columns">{tables}</div>'

@@ -9,7 +9,7 @@ import report
 import store
 from conftest import interrupted, result_in, write_lines
 
-from lexicon import arms, cli, compare, corpus, optim, pairing, presets, train, tuning
+from lexicon import arms, cli, compare, config, corpus, optim, pairing, presets, train, tuning
 
 QUICK = ["--preset=small", "--device=cpu", "--dtype=fp32", "--n_layer=1", "--steps=3"]
 
@@ -23,7 +23,7 @@ def settled(data, *flags):
 @pytest.mark.parametrize("preset", ["small", "large"])
 def test_more_text_gets_more_tokens_and_a_shared_table_more_than_a_free_one(preset, data):
     def vocab(arm, paras):
-        return settled(data, f"--preset={preset}", f"--arm={arm}", f"--paras={paras}").vocab
+        return settled(data, f"--preset={preset}", f"--arm={arm}", f"--paras={paras}", "--passes=2").vocab
 
     assert vocab("bpe-trained", 300) < vocab("bpe-trained", 860) < vocab("best-nodict", 860) < 3000
 
@@ -51,6 +51,14 @@ def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
     assert (cfg.vocab, cfg.weight_decay, cfg.repeat_decay) == (700, 0.01, 0.013)
     cfg = settled(data, "--arm=bpe-trained", "--preset=cpu")
     assert (cfg.vocab, cfg.weight_decay, cfg.repeat_decay) == (12000, 0.1, 0)
+
+
+def test_many_passes_get_fewer_tokens_however_the_length_is_given():
+    def vocab(length):
+        return config.vocab_by_rule(train.configure(["--preset=small", "--arm=bpe-trained", length]), 1_000_000)
+
+    assert vocab("--passes=2") == vocab("--tflops=3") == vocab("--steps=500") == 5000
+    assert 5000 > vocab("--tflops=12") > vocab("--tflops=25") > vocab("--passes=50") == vocab("--steps=99999") > 1000
 
 
 def test_more_passes_get_more_decay(data):
@@ -87,8 +95,8 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
         (default,) = (trial for trial in trials if trial["name"].endswith("-default"))
         cfg, chars, sizes = cli.Config(**default["config"]), default["train_chars"], arms.sizes_of(default["arm"])
         passes = optim.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
-        assert presets.vocab_for(sizes, chars, cfg.tflops) == cfg.vocab, name
-        assert presets.decay_for(sizes, chars, passes) == cfg.weight_decay, name
+        assert config.vocab_by_rule(cfg, chars) == cfg.vocab, name
+        assert presets.decay_for(sizes, default["train_tokens"] / 2048, passes) == cfg.weight_decay, name
         scores = [trial["valid"]["bits_per_char"] for trial in trials]
         assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name
 

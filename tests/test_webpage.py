@@ -46,7 +46,7 @@ def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_proce
         assert found.arms[name].bits.sum() / chars == pytest.approx(np.mean(row["bits_per_char"]))
         for totals in found.by_word(name), found.by_times_seen(name):
             assert sum(total.saved for total in totals) / chars == pytest.approx(-row["difference"], abs=1e-6)
-            assert sum(total.count for total in totals) == len(found.words)
+            assert sum(total.times for total in totals) == len(found.words)
     never = found.by_times_seen("morph")[0]
     assert -never.saved / chars == pytest.approx(rows["morph"]["by_word_seen"]["never"], abs=1e-5)
 
@@ -59,7 +59,7 @@ def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_proce
     bits = [found.arms[name].bits[place] for name in ("morph", "bpe-trained")]
     assert any("{:.1f} bits, against {:.1f}.".format(*bits) in figures for figures in page.values("data-figures"))
     gain = next(total for total in found.by_word("morph") if total.name)
-    assert f"{gain.name}{gain.count}{gain.saved:+.1f}" in page.text
+    assert f"{gain.name}{gain.times}{gain.saved:+.1f}" in page.text
 
 
 def test_the_text_stays_text_and_the_page_loads_nothing(flags, prose, in_process):
