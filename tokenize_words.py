@@ -21,16 +21,14 @@ tokenizer = "word"  # portable[-cuts], word, bpe, bpe-trained, lex-v6, lex-v3, m
 language = "en"  # lex and morph: an ISO 639-1 code, which chooses the dictionary
 source = ""  # of that dictionary, as in build_dictionary.py
 dictionary = ""  # a forest file, in place of one from --source
-vocab = None  # the most tokens, with the separator and the 256 bytes; by default 16000, but portable suits the text
+vocab = 16000  # the most tokens, with the separator and the 256 bytes; unless given, portable suits the text
 out = ""  # a new folder for vocab.json and the shards
 show = ""  # fit nothing, and show how the tokenizer in this folder splits a text: shards, a run or an export
 text = ""  # the text to show; by default each line of stdin
 
-VOCAB = 16000
 
-
-def fit_and_write(cfg: cli.Config) -> None:
-    check(cfg.tokenizer, VOCAB if cfg.vocab is None else cfg.vocab)
+def fit_and_write(cfg: cli.Config, size_is_given: bool) -> None:
+    check(cfg.tokenizer, cfg.vocab)
     cli.require(cfg.out, "name a folder for the shards with --out=DIR")
     folder = Path(cfg.out)
     cli.require_empty(folder)
@@ -41,7 +39,7 @@ def fit_and_write(cfg: cli.Config) -> None:
             forest = dictionaries.choose(FOREST_OF[cfg.tokenizer], splits, *choice)
         cli.hint(forests.report_coverage(forest, splits["train"], "the dictionary"))
     is_portable = cfg.tokenizer in PORTABLE
-    size = cfg.vocab or (size_for(splits["train"].chars) if is_portable else VOCAB)
+    size = size_for(splits["train"].chars) if is_portable and not size_is_given else cfg.vocab
     fitted = fit(cfg.tokenizer, splits["train"], size, forest)
     dataset.write(folder, splits, fitted, hf.tokenizer_files(fitted) if is_portable else {})
     for split, own in splits.items():
@@ -57,13 +55,14 @@ def show_splits(cfg: cli.Config) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    constants, given = cli.flags(globals(), argv)
+    cfg = cli.Config(**constants | given)
     cli.require(not (cfg.show and cfg.out), "--show reads a folder and --out writes one; give one of them")
     cli.require(cfg.show or not cfg.text, "--text needs --show=DIR")
     if cfg.show:
         show_splits(cfg)
     else:
-        fit_and_write(cfg)
+        fit_and_write(cfg, "vocab" in given)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ data = "wikitext"  # wikitext, demo, a file or a folder
 paras = 2000  # use the first N training paragraphs
 vocab = 4000  # of each tokenizer
 tflops = 1.5  # of each run
-rates = "0.002,0.001,0.004"  # to try for the trunk, with commas between; the first while --table_rates are tried
+rates = "0.001,0.002,0.004"  # to try for the trunk, with commas between; the middle one while --table_rates are tried
 table_rates = "0.004,0.012,0.036"  # for the embedding and the head
 seeds = 3  # runs of each, at its best rates
 
@@ -74,7 +74,8 @@ def run(attached: bool, rates: tuple[float, float], seed: int, budget: float, te
 
 
 def tune(name: str, cfg: cli.Config, text: dataset.Data) -> tuple[float, float]:
-    first, *others = map(float, cfg.rates.split(","))
+    others = [float(rate) for rate in cfg.rates.split(",")]
+    first = others.pop(len(others) // 2)
     trials = {}
 
     def best_after(points: list[tuple[float, float]]) -> tuple[float, float]:

@@ -47,9 +47,9 @@ class PlainGPT(nn.Module):
             x = x + mlp(x)
         return self.norm(x)
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
         logits = F.linear(self.hidden(ids, self.table()), self.table())
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def usual_step(

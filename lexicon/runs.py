@@ -153,7 +153,9 @@ def find_run(cfg: Config) -> str:
     hashes = corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language))
     same_text = [folder for folder, meta in alike.items() if meta["corpus"] == hashes]
     require(same_text, f"the run in {next(iter(alike))} began with another corpus; restore it, or leave out --resume")
-    same_paths = [folder for folder in same_text if all(alike[folder]["config"][k] == vars(cfg)[k] for k in BY_CONTENT)]
+    same_paths = [
+        folder for folder in same_text if all(alike[folder]["config"].get(k, "") == vars(cfg)[k] for k in BY_CONTENT)
+    ]
     return (same_paths or same_text)[0]
 
 

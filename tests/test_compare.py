@@ -143,7 +143,7 @@ def test_the_interval_over_the_text_covers_the_truth_19_times_in_20():
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        ("x = 1", "mine.py defines neither"),
+        ("x = 1", "mine.py defines none of"),
         ("def embedding(", "mine.py: SyntaxError"),
         ("import nothing_here", "mine.py, line 1: ModuleNotFoundError"),
         ("def embedding(tokens, dim):\n    return 1 / 0", "mine.py, line 2: ZeroDivisionError"),

@@ -61,9 +61,11 @@ def test_many_passes_get_fewer_tokens_however_the_length_is_given():
     assert 5000 > vocab("--tflops=12") > vocab("--tflops=25") > vocab("--passes=50") == vocab("--steps=99999") > 1000
 
 
-def test_more_passes_get_more_decay(data):
-    few, many = (settled(data, "--arm=bpe-trained", "--vocab=700", f"--passes={n}").weight_decay for n in (2, 40))
-    assert 0 < few < many
+def test_more_passes_and_less_text_get_more_decay(data):
+    def decay(*flags):
+        return settled(data, "--arm=bpe-trained", "--vocab=700", "--batch_size=2", *flags).weight_decay
+
+    assert 0 < decay("--passes=2") < decay("--passes=40") < decay("--passes=40", "--paras=400") <= 2
 
 
 def test_such_a_run_is_found_and_resumed_and_one_with_a_given_vocabulary_is_not(data, monkeypatch):

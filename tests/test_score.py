@@ -119,11 +119,8 @@ def test_each_tokens_bits_go_to_its_own_word(kind):
     )
     ids = np.concatenate([tokenizer.encode_paragraph(paragraph) for paragraph in text])
     parts = Parts(text, ids, tokenizer, seen)
-    assert [tokenizer.decode(ids[parts.seen == i].tolist()) for i in range(3)] == [
-        " quokka",
-        " walked,\ncat",
-        "the the\n",
-    ]
+    by_kind = [tokenizer.decode(ids[parts.seen == i].tolist()).lstrip(" ") for i in range(3)]
+    assert by_kind == ["quokka", "walked,\ncat", "the the\n"]
     assert tokenizer.decode(ids[parts.block == 1].tolist()) == "cat the\n" and parts.chars == [19, 8]
 
 

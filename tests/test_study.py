@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ import plan
 import plots
 import published
 import pytest
+import questions
 import report
 import store
 import sweep
@@ -515,8 +517,8 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
     tables = answer.tables(runs, write_lines(Path("log"), log))
-    languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
-    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
+    _, _, languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
+    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 4, "-0.1500 ± 0.0000 (3)"]]
     assert controls == []
     assert [row[2:] for row in sources] == [
         ["simplemma for pymorphy3", "+0.0500 ± 0.0000", "-0.1000 ± 0.0000 (2)", "67%"]
@@ -541,3 +543,15 @@ def test_the_morph_benchmark_times_each_part(prose, capsys):
     write_lines(Path("text.txt"), prose[:200])
     bench_morph.main(["--data=text.txt", "--rounds=1"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["fit", "fit", "split", "join"]
+
+
+def test_the_mean_over_languages_counts_only_the_seeds_that_all_have(russian):
+    runs = []
+    for i, code in enumerate(questions.DESIGN.split(",")):
+        for arm, seed in product(("bpe-trained", "portable-best"), (1, 2) if i else (1,)):
+            cfg = train.configure(["--preset=small", "--tflops=3", f"--data=parallel/{code}", f"--arm={arm}"])
+            score = 2 - (arm == "portable-best") * (0.01 * i + seed - 1)
+            runs.append(russian(arm, [seed])[0] | {"config": vars(cfg) | {"seed": seed}, "bits_per_char": score})
+            runs[-1] |= {"paragraphs": questions.VERSES, "corpus_sha256": {"train": code}}
+    rows = list(answer.parallel(runs))
+    assert rows[0] == ["fi", "2.0000", "+0.0000 (1)", "not run"] and rows[-1] == ["mean", "", "-0.0450 (1)", "not run"]

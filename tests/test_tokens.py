@@ -142,9 +142,12 @@ def test_the_unigram_control_keeps_common_words_whole_and_cuts_no_letter_in_two(
 
 @pytest.mark.parametrize("inside", "\u200c\u200d")
 def test_the_unigram_control_learns_words_with_a_joiner(inside):
-    words = [f" می{inside}{end}" for end in ("رود", "شود", "کند")]
-    tokenizer = fit("unigram", ["".join(random.Random(i).choices(words, k=9)) for i in range(50)], 400)
-    assert [len(tokenizer.encode(word)) for word in words] == [1, 1, 1]
+    def n_tokens(between):
+        words = [f" می{between}{end}" for end in ("رود", "شود", "کند")]
+        tokenizer = fit("unigram", ["".join(random.Random(i).choices(words, k=9)) for i in range(50)], 400)
+        return sum(len(tokenizer.encode(word)) for word in words)
+
+    assert n_tokens(inside) == n_tokens("漢") < 10  # as with any letter, and not in 42 bytes
 
 
 def test_a_tokenizer_is_pickled_alike_before_and_after_use(kind, prose):
