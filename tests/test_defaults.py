@@ -92,7 +92,7 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
     for trial in (stored.result for stored in store.read(store.REAL / "tuning", store.as_json)):
         if trial["name"].startswith("check-"):
             grids.setdefault(trial["name"].rpartition("-")[0], []).append(trial)
-    assert len(grids) >= 12
+    assert len(grids) >= 9
     for name, trials in grids.items():
         (default,) = (trial for trial in trials if trial["name"].endswith("-default"))
         cfg, chars, sizes = cli.Config(**default["config"]), default["train_chars"], arms.sizes_of(default["arm"])

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -355,3 +356,9 @@ def test_a_folder_with_no_tokenizer_and_a_tiny_text_are_refused():
         tokenize_words.main(["--show=.", "--text=a"])
     with pytest.raises(cli.InputError, match="needs at least 100"):
         tokenize_words.fit("portable", ["a"], 300)
+
+
+def test_the_manuals_snippet_saves_a_folder_that_loads(prose):
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/PORTABLE.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(snippet, {"paragraphs": prose})
+    assert transformers.AutoTokenizer.from_pretrained("my-tokenizer").tokenize("The the")[1:] == ["Ġthe"] * 2

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -548,10 +547,7 @@ def test_the_morph_benchmark_times_each_part(prose, capsys):
 def test_the_mean_over_languages_counts_only_the_seeds_that_all_have(russian):
     runs = []
     for i, code in enumerate(questions.DESIGN.split(",")):
-        for arm, seed in product(("bpe-trained", "portable-best"), (1, 2) if i else (1,)):
-            cfg = train.configure(["--preset=small", "--tflops=3", f"--data=parallel/{code}", f"--arm={arm}"])
-            score = 2 - (arm == "portable-best") * (0.01 * i + seed - 1)
-            runs.append(russian(arm, [seed])[0] | {"config": vars(cfg) | {"seed": seed}, "bits_per_char": score})
-            runs[-1] |= {"paragraphs": questions.VERSES, "corpus_sha256": {"train": code}}
+        for arm, scores in ("bpe-trained", [2, 2]), ("portable-best", [2 - 0.01 * i, 1] if i else [2]):
+            runs += russian(arm, scores, "--tflops=3", f"--data=parallel/{code}", paragraphs=questions.VERSES)
     rows = list(answer.parallel(runs))
     assert rows[0] == ["fi", "2.0000", "+0.0000 (1)", "not run"] and rows[-1] == ["mean", "", "-0.0450 (1)", "not run"]
