@@ -102,7 +102,7 @@ def draw(rows: dict[str, dict[str, Any]], gaps: "Axes", curves: "Axes") -> None:
     draw_differences(gaps, bars)
     for axes in gaps, curves:
         axes.locator_params("x", nbins=5)
-    gaps.set(xlabel=f"test bits/char less {labels[0]}'s, with 95% intervals\n(left is better)")
+    gaps.set(xlabel=f"test bits/char less {labels[0]}'s\n(95% intervals; left is better)")
     curves.set(xlabel="TFLOPs", ylabel="bits/char, start of the validation split")
     curves.legend(curves.lines, labels, frameon=False)
 
