@@ -137,7 +137,7 @@ def gpt2():
         pytest.skip("GPT-2's tokenizer is neither in the hub's cache nor reachable")
 
 
-@pytest.fixture(params=fitting.KINDS)
+@pytest.fixture(params=[kind for kind in fitting.KINDS if kind != "portable-cuts"])  # cuts have tests of their own
 def kind(request):
     if request.param == "bpe":
         request.getfixturevalue("gpt2")
