@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lexicon import cli, config, minimal_pairs, optim, page, presets, probe, savings, stats, train, webpage
-from lexicon.arms import build_model, take_settings
+from lexicon import cli, config, minimal_pairs, optim, own_model, page, presets, probe, savings, stats, train, webpage
+from lexicon.arms import ARMS, build_model, take_settings
 from lexicon.cli import require
 from lexicon.jobs import Job, Runner, count_jobs, estimate_time
 from lexicon.tuning import TRIALS, TUNING_SEED, as_flags, search
@@ -55,6 +55,11 @@ def find_budget(job: Job) -> float:
     return (n_steps * flops + 1) / 1e12  # one more, so that rounding loses no step
 
 
+def needs_full_softmax(job: Job) -> bool:
+    own = job.arm.file and job.arm.file.model and job.cfg.negatives
+    return bool(own) and not own_model.calls_head_loss(build_model(job.arm, job.cfg, job.data))
+
+
 def had_trials(name: str, job: Job) -> bool:
     """On this very text."""
     corpus = "demo" if job.cfg.data == "demo" else presets.TRIED.get(job.meta["corpus"]["train"][:12])
@@ -87,6 +92,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     as_tuned = not cli.split_flags(rest, [f"--{key}" for key in presets.STUDY])[0]  # no flag changes the method
     rest = cli.split_flags(rest, [f"--{key}" for key in config.LENGTHS])[1]
     flags = flags_by_arm(names, [*rest, f"--tflops={budget}"])
+    if any(needs_full_softmax(runner.plan(flags[name])) for name in names if name not in ARMS):
+        cli.hint("a model computes its own loss, so all arms take the full softmax, which is slower")
+        rest.append("--negatives=0")
+        flags = flags_by_arm(names, [*rest, f"--tflops={budget}"])
 
     tuning: dict[str, dict[str, Any]] = {}
 

@@ -24,7 +24,7 @@ import sys
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -71,6 +71,7 @@ class GPT(nn.Module):
             raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
         self.config = config
         self.embedding = embedding
+        self.head_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = head_loss  # a trainer may put in a cheaper one
         self.norm: nn.Module
         if config.trunk == "gpt2":
             self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
@@ -106,7 +107,7 @@ class GPT(nn.Module):
         h = self.hidden(ids, table)
         if targets is None:
             return h @ table.T
-        return head_loss(h.flatten(0, 1), table, targets.flatten())  # the cross-entropy of those logits
+        return self.head_loss(h.flatten(0, 1), table, targets.flatten())  # the cross-entropy of those logits
 
     def fold(self) -> "GPT":
         """A copy that gives the same logits from a plain nn.Embedding."""
@@ -170,12 +171,11 @@ class ModernBlock(nn.Module):
 
 def rotate(x: Tensor) -> Tensor:
     """Rotary positions for [B, T, heads, n]: columns i and i + n / 2 turn by an angle that grows with the position."""
-    length, half = x.shape[1], x.shape[3] // 2
+    length, n_head, half = x.shape[1], x.shape[2], x.shape[3] // 2
     speeds = ROTARY_BASE ** -(torch.arange(half, device=x.device) / half)
     angles = torch.arange(length, device=x.device)[:, None, None] * speeds  # [T, 1, n / 2]
-    cos = torch.cat([angles.cos(), angles.cos()], -1).to(x.dtype)
-    sin = torch.cat([-angles.sin(), angles.sin()], -1).to(x.dtype)
-    return x * cos + x.roll(half, -1) * sin
+    cos, sin = (part.to(x.dtype).expand(-1, n_head, -1) for part in (angles.cos(), angles.sin()))  # broadcasts are slow
+    return torch.addcmul(x * torch.cat([cos, cos], -1), x.roll(half, -1), torch.cat([-sin, sin], -1))
 
 
 # ---- The affine table ----

@@ -37,6 +37,7 @@ from lexicon import (
     optim,
     own_model,
     runs,
+    sampled,
     scoring,
 )
 from lexicon.arms import Arm
@@ -73,6 +74,7 @@ beta2 = 0.999  # AdamW's decay of the squared gradient
 weight_decay = 0.1  # on every parameter; at small and large it follows the text, unless --repeat_decay is given
 repeat_decay = 0.0  # more weight decay for each pass that the run makes over its text, up to 0.5 more
 grad_clip = 1.0  # the gradient's largest norm; 0 for no limit
+negatives = 0  # all but the last steps take the softmax over a sample of this many tokens; 0 always takes all
 # the length: --steps, or else --tflops, or else --passes
 schedule = "onecycle"  # onecycle or trapezoid, scored at the end; or constant, which stops when the score does
 steps = None  # updates
@@ -104,6 +106,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)
     scoring.check_causal(model, machine)
+    if cfg.negatives and arm.file and arm.file.model and not own_model.calls_head_loss(model):
+        cli.hint("this model computes its own loss, with the full softmax; give its baseline --negatives=0")
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
     passes = optim.count_passes(model, cfg, n_tokens)
     optimizers = optim.make_optimizers(model, cfg, machine, passes)
@@ -162,6 +166,7 @@ def loop(run: runs.Run, model: GPT, optimizers: list[Optimizer], data: Data, cfg
         cli.hint(f"this can take hours on a CPU (about {hours:.1f} on two cores); --preset=small takes minutes")
     compiled = machine.worth_compiling(expected_flops) if cfg.compile is None else cfg.compile
     step = make_step(model, optimizers, cfg, machine, compiled)
+    loss_at = sampled.losses(data.streams["train"], data.tokenizer.vocab_size, cfg, n_steps, machine.device)
     log_every = cfg.eval_every if cfg.schedule == "constant" else max(n_steps // 20, 1)
     glimpse, glimpse_chars = scoring.opening(data.splits["valid"], data.streams["valid"], separator)
 
@@ -170,6 +175,7 @@ def loop(run: runs.Run, model: GPT, optimizers: list[Optimizer], data: Data, cfg
         while not progress.done:
             optim.set_rate(optimizers, *optim.SCHEDULES[cfg.schedule](progress.step, n_steps, cfg))
             optim.seed_noise(cfg, progress.step, machine)
+            model.head_loss = loss_at(progress.step)
             loss = step(optim.get_batch(data.streams["train"], cfg, progress.step, machine))  # train_step, below
             progress.step += 1
             bar.update()

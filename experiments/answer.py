@@ -24,6 +24,7 @@ METHODS = {  # the bars of the README's plot
     "morph": "lemmas and operators as tokens (morph)",
     BEST: "lemmas and operators that share their spelling (morph-best)",
 }
+OF_LANGUAGES = [arm for arm in METHODS if arm != "portable-best"]  # which has tables of its own
 STEPS = {  # from the baseline to the best arm: each arm, and what it adds to the one before
     "best-nodict": "sharing spelling",
     "morph-nodict": "the capital's operator",
@@ -53,17 +54,14 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
     language = corpus_of(row, code)
     name = Path(language.folder).name + ("-quarter" if row.quarter else "")
     wanted = "small", name, row.tflops, "cpu", DTYPE
+    flags = {"tflops": row.tflops} | ({"negatives": 0} if row.full_softmax else {})
     found = []
     for run in runs:
         config, hardware = run["config"], run["hardware"]
         has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
         same_text = row.quarter or run["paragraphs"] == language.paras
-        if (
-            has == wanted
-            and same_text
-            and pairing.departures(run).keys() <= {"tflops"}
-            and not pairing.has_fixed_sizes(run)
-        ):
+        departs = pairing.departures(run) | {"tflops": row.tflops}
+        if has == wanted and same_text and departs == flags and not pairing.has_fixed_sizes(run):
             found.append(run)
     return found
 
@@ -85,7 +83,8 @@ def gains_by_language(runs: list[Result]) -> dict[str, dict[str, Estimate]]:
     found: dict[str, dict[str, Estimate]] = {}
     for code, language in LANGUAGES.items():
         for arm, words in METHODS.items():
-            if (own := gap(runs_of(runs, code), arm, BASELINE, language.source)) and own.n > 1:
+            row = rows_of("portable" if arm == "portable-best" else "languages", code)[0]
+            if (own := gap(runs_of(runs, code, row), arm, BASELINE, language.source)) and own.n > 1:
                 found.setdefault(language.name, {})[words] = own
     return found
 
@@ -97,24 +96,27 @@ def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
         own = runs_of(runs, code)
         if scores := [run["bits_per_char"] for run in pairing.by_seed(own, BASELINE).values()]:
             compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
-            gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in METHODS]
+            gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in OF_LANGUAGES]
             yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
+
+
+def portable_cells(runs: list[Result]) -> Cells:
+    scores = [run["bits_per_char"] for run in pairing.by_seed(runs, BASELINE).values()]
+    return [f"{fmean(scores):.4f}", *(with_seeds(gap(runs, *pair, "")) for pair in PORTABLE)] if scores else []
 
 
 def portable(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
-        own = runs_of(runs, code)
-        found = [gap(own, first, second, language.source) for first, second in [*PORTABLE, (BEST, "portable-best")]]
-        if found[0]:
-            yield [language.name, *map(with_seeds, found)]
+        if cells := portable_cells(runs_of(runs, code, rows_of("portable", code)[0])):
+            yield [language.name, *cells]
 
 
 def parallel(runs: list[Result]) -> Iterator[Cells]:
     """The last row is the mean of the languages, over the seeds that all have."""
     texts = {code: runs_of(runs, code, rows_of("parallel", code)[0]) for code in DESIGN.split(",")}
     for code, own in texts.items():
-        if scores := [run["bits_per_char"] for run in pairing.by_seed(own, BASELINE).values()]:
-            yield [code, f"{fmean(scores):.4f}", *(with_seeds(gap(own, *pair, "")) for pair in PORTABLE)]
+        if cells := portable_cells(own):
+            yield [code, *cells]
     means = []
     for pair in PORTABLE:
         gaps = [pairing.differences(own, *pair) for own in texts.values()]
@@ -122,6 +124,20 @@ def parallel(runs: list[Result]) -> Iterator[Cells]:
         means.append(stats.estimate(fmean(own[seed] for own in gaps) for seed in seeds) if seeds else None)
     if any(means):
         yield ["mean", "", *map(with_seeds, means)]
+
+
+def sampling(runs: list[Result]) -> Iterator[Cells]:
+    """The same runs with the sampled softmax and with the full one. A mean is over every language and seed."""
+    for question, codes in ("portable", LANGUAGES), ("parallel", DESIGN.split(",")):
+        for arm in BASELINE, "portable-best":
+            costs = []
+            for code in codes:
+                row = rows_of(question, code)[0]
+                rows = row, row._replace(full_softmax=True)
+                sampled, full = (pairing.by_seed(runs_of(runs, code, own), arm) for own in rows)
+                costs += [sampled[s]["bits_per_char"] - full[s]["bits_per_char"] for s in sampled if s in full]
+            if costs:
+                yield [f"{row.tflops:g}", f"`{arm}`", str(stats.estimate(costs)), str(len(costs))]
 
 
 def controls(runs: list[Result]) -> Iterator[Cells]:
@@ -235,14 +251,15 @@ def grammar(runs: list[Result]) -> Iterator[Cells]:
 
 def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cells]]]:
     """(title, header, rows). A number in brackets counts the seeds."""
-    gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in METHODS)
+    gaps = ", ".join(f"`{arm}` - `{BASELINE}`" for arm in OF_LANGUAGES)
     of_parts = "language, validation bits/char, training tokens, "
     of_parts += "rare words' share of the baseline's bits, their share of the gain"
     of_sources = f"language, arm, source, cost, the arm - `{BASELINE}`, gain kept"
     of_portable = ", ".join(f"`{first}` - `{second}`" for first, second in PORTABLE)
     return [
-        ("The portable tokenizer", f"language, {of_portable}, `{BEST}` - `portable-best`", list(portable(runs))),
+        ("The portable tokenizer", f"language, `{BASELINE}`, {of_portable}", list(portable(runs))),
         ("The portable tokenizer on little text", f"language, `{BASELINE}`, {of_portable}", list(parallel(runs))),
+        ("What the sampled softmax costs", "TFLOPs, arm, sampled - full, pairs of runs", list(sampling(runs))),
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),

@@ -60,6 +60,15 @@ def matmul(cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> St
     return lambda batch: [torch.mm(a[:size], b, out=c[:size]) for size in sizes]
 
 
+def matmul_by_onednn(cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
+    """The same through oneDNN. torch multiplies fp32 with MKL, which on some CPUs is under half as fast."""
+    n = MATMUL["cpu"]
+    a, b = torch.randn(2, n, n, dtype=machine.dtype)
+    rows = max(round(step_flops(cfg, data) / (2 * n * n)), 1)
+    parts, weight = [a[: rows - start].to_mkldnn() for start in range(0, rows, n)], b.to_mkldnn()
+    return lambda batch: [torch.nn.functional.linear(part, weight).shape for part in parts]
+
+
 def step_flops(cfg: cli.Config, data: dataset.Data) -> int:
     return (
         optim.flops_per_token(presets.trunk_of(vars(cfg)), data.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
@@ -86,7 +95,9 @@ CONTENDERS: dict[str, Callable[..., Step]] = {
     "plain": partial(peers.plain_step, False),
     "plain-compiled": partial(peers.plain_step, True),
     "limit": matmul,
+    "limit-onednn": matmul_by_onednn,
 }
+LIMITS = ("limit", "limit-onednn")
 PEERS = ("transformers", "plain", "plain-compiled")
 
 
@@ -138,7 +149,8 @@ def measure(names: list[str], n_rounds: int, *setting: Any) -> dict[str, list[tu
 def report(turns: dict[str, list[tuple[float, int]]], batch_tokens: int) -> list[str]:
     """A ratio is the median of the rounds' own ratios."""
     seconds = {name: [s for s, _ in found[WARM_UP:]] for name, found in turns.items()}
-    peer = min((name for name in PEERS if name in seconds), key=lambda name: median(seconds[name]), default=None)
+    medians = {name: median(times) for name, times in seconds.items()}
+    peer, limit = (min(medians.keys() & kind, key=medians.__getitem__, default=None) for kind in (PEERS, LIMITS))
 
     def speed(name: str, against: str | None) -> float:
         pairs = zip(seconds.get(against or "", []), seconds[name], strict=False)
@@ -148,8 +160,8 @@ def report(turns: dict[str, list[tuple[float, int]]], batch_tokens: int) -> list
     for name, times in seconds.items():
         rates = "".join(f"{batch_tokens / s:10,.0f}" for s in (median(times), max(times), min(times)))
         start = f"{turns[name][0][0]:14.1f}{turns[name][-1][1] / 1e9:9.2f}"
-        lines.append(f"{name:16}{rates}{start}{speed(name, peer):8.2f}{speed(name, 'limit'):10.0%}")
-    lines.append(f"the fastest peer is {peer}")
+        lines.append(f"{name:16}{rates}{start}{speed(name, peer):8.2f}{speed(name, limit):10.0%}")
+    lines.append(f"the fastest peer is {peer}, and the fastest product {limit}")
     for free, shared in ("free", "affine"), ("free", "best"), ("free-compiled", "affine-compiled"):
         if free in seconds and shared in seconds:
             lines.append(f"a step of {shared} takes {speed(free, shared) - 1:+.1%} over one of {free}")
@@ -165,6 +177,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = train.configure([f"--{key}={getattr(own, key)}" for key in passed])
     with hardware.start(cfg.device, cfg.dtype) as machine:
         about = machine.describe()
+    if "limit" in names and "limit-onednn" not in names:
+        names.append("limit-onednn")
+    if about["device"] != "cpu" or not torch.backends.mkldnn.is_available():
+        names = [name for name in names if name != "limit-onednn"]
     data = train.load_data(cfg)
     lines = [
         f"L{cfg.n_layer} d{cfg.n_embd}, vocab {data.tokenizer.vocab_size:,}, "

@@ -62,6 +62,7 @@ def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
                 write_forest_v3(Path(cfg.corpora, MORPHYNET))
             flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
             flags += [f"--source={language.source}", "--preset=small", f"--tflops={row.tflops}"]
+            flags += ["--negatives=0"] if row.full_softmax else []
             if row.question == "grammar":
                 flags.append(f"--pairs={Path(cfg.corpora, language.pairs)}")
             yield [*flags, f"--dtype={DTYPE}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     quarter: bool = False
     source: str = ""  # likewise
     folder: str = ""  # of another corpus, which has a folder for each language
+    full_softmax: bool = False
 
 
 LANGUAGES = {
@@ -34,7 +35,7 @@ DTYPE = "fp32"  # any CPU has it, and two runs can be compared only if they have
 BOTH = "bpe-trained,morph-best"
 DESIGN = "fi,tr,ru,de,en,ta,ar,ko,tl,yao"  # the only languages of parallel/ that shaped the portable tokenizer
 VERSES = 6708  # in each of its training splits
-PLAN = [  # a rung's budget is in proportion to its text
+WITH_FULL_SOFTMAX = [  # a rung's budget is in proportion to its text
     Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
     Row("grammar", "ru,de,en", BOTH, 3),
     Row("controls", "fi,ru,de,en", "morph-nodict", 3),
@@ -47,7 +48,10 @@ PLAN = [  # a rung's budget is in proportion to its text
     Row("worth", "fi,ru", "bpe-trained", 2, tflops=50),
     Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
     Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
-    Row("portable", "fi,ru,de,en", "portable-best", 3),
+]
+PLAN = [
+    *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
+    Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
 ]

@@ -16,7 +16,7 @@ import peers
 import torch
 from torch.optim import Optimizer
 
-from lexicon import arms, cli, dataset, hardware, optim, presets, scoring, stats, train
+from lexicon import arms, cli, dataset, hardware, optim, presets, sampled, scoring, stats, train
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
@@ -39,7 +39,10 @@ def race(
         optim.flops_per_token(presets.trunk_of(vars(cfg)), text.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
     )
     n_steps, began = optim.count_steps(cfg, 0, flops), time.perf_counter()
+    loss_at = sampled.losses(text.streams["train"], text.tokenizer.vocab_size, cfg, n_steps, machine.device)
     for number in range(n_steps):
+        if cfg.negatives:
+            model.head_loss = loss_at(number)
         optim.set_rate(optimizers, *optim.SCHEDULES[cfg.schedule](number, n_steps, cfg))
         update(optim.get_batch(text.streams["train"], cfg, number, machine))
         if number == 0:  # the compiler has run

@@ -228,7 +228,10 @@ def plot(groups: Groups, folder: Path) -> list[str]:
                 found[name, pair] = gap
     if not found:
         return []
-    usual = {(name, pair): gap for (name, pair), gap in found.items() if not any(map(pairing.departures, groups[name]))}
+    plain = {
+        name for name, runs in groups.items() if all(pairing.departures(run).keys() <= {"negatives"} for run in runs)
+    }
+    usual = {(name, pair): gap for (name, pair), gap in found.items() if name in plain}
     plots.differences(usual or found, folder / "differences.png")
     lines = ["", "![Differences between arms, paired by seed](differences.png)"]
 

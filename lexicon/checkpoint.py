@@ -29,7 +29,7 @@ OPTIMIZERS = "optimizer", "muon"  # the checkpoint's groups, in the order of opt
 # To add a flag to train.py, add the value that gives the behaviour from before it. Older runs then pair with new runs,
 # and resume.
 IMPLIED = {"trunk": "gpt2", "repeat_decay": 0.0, "optimizer": "adamw", "muon_lr": 0.02, "beta2": 0.999}
-IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": ""}
+IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": "", "negatives": 0}
 
 Weights = dict[str, Tensor]
 

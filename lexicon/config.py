@@ -16,6 +16,7 @@ DECAYS = "weight_decay", "repeat_decay"  # giving either leaves the other at the
 CHOICES = {"trunk": ("gpt2", "modern"), "optimizer": ("adamw", "muon"), "windows": optim.WINDOWS}
 CHOICES |= {"schedule": optim.SCHEDULES}
 MAY_BE_ZERO = {"seed", "repeat_decay", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
+MAY_BE_ZERO |= {"negatives"}
 
 
 def read_flags(script: Mapping[str, Any], argv: Sequence[str] | None) -> tuple[Values, Values]:
@@ -113,6 +114,7 @@ def check(cfg: Config) -> None:
                 require(value >= 0, f"--{key} must be 0 or more")
             elif key in checkpoint.IMPLIED or key in STUDY or key == "paras":
                 require(value > 0, f"--{key} must be above 0")
+    require(cfg.negatives != 1, "--negatives must be 0, or 2 or more")
     require(cfg.beta2 < 1, "--beta2 must be less than 1")
     fitting.check_size(cfg.vocab)
     require(cfg.n_embd % cfg.n_head == 0, f"--n_embd={cfg.n_embd} must be a multiple of --n_head={cfg.n_head}")
@@ -122,7 +124,7 @@ def check(cfg: Config) -> None:
 
 def unused(cfg: Config) -> set[str]:
     """The flags that this run's other flags leave without effect."""
-    found = {"passes"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
+    found = {"passes", "negatives"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
     if cfg.steps:
         found |= {"tflops", "passes"}
     if cfg.tflops:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lexicon import INSTALLED, arms, checkpoint, cli, corpus, hardware, optim, pairing, runs, train
+from lexicon import INSTALLED, arms, checkpoint, cli, corpus, hardware, optim, pairing, runs, sampled, train
 from lexicon.arms import Arm
 from lexicon.cli import Config
 from lexicon.dataset import Data
@@ -205,12 +205,15 @@ def rehearse(job: Job, n_jobs: int) -> tuple[int, float]:
             with cli.blame(split_settings(cfg.arm)[0]):
                 flops = optim.step_flops(model, cfg)
                 step = train.make_step(model, optim.make_optimizers(model, cfg, machine), cfg, machine)
-                for number in range(3):
-                    began = time.perf_counter()
-                    step(optim.get_batch(job.data.streams["train"], cfg, number, machine)).item()
+                tokens, seconds = job.data.streams["train"], {}
+                loss_at = sampled.losses(tokens, job.data.tokenizer.vocab_size, cfg, 100, machine.device)
+                for number in 0, 99, 0, 99:  # a run's first step and its last, each twice
+                    model.head_loss, began = loss_at(number), time.perf_counter()
+                    step(optim.get_batch(tokens, cfg, number, machine)).item()
+                    seconds[number] = time.perf_counter() - began
         finally:
             torch.set_num_threads(threads)
-    return flops, (time.perf_counter() - began) / flops
+    return flops, ((1 - sampled.FULL_SHARE) * seconds[0] + sampled.FULL_SHARE * seconds[99]) / flops
 
 
 def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> None:

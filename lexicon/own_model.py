@@ -59,6 +59,20 @@ def require_causal(model: GPT, path: str) -> None:
             require(torch.allclose(before, after, atol=1e-4, equal_nan=True), f"{path}: the model {fault}")
 
 
+def calls_head_loss(model: GPT) -> bool:
+    """Whether its loss comes through `head_loss`, where the trainer puts the sampled softmax."""
+    trial, calls = on_the_cpu(model), []
+
+    def noted(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+        calls.append(targets)
+        return model.head_loss(h, table, targets)
+
+    trial.head_loss, ids = noted, random_ids(trial, 2)
+    with torch.random.fork_rng(devices=[]):
+        trial(ids, ids, trial.table())
+    return bool(calls)
+
+
 # ---- FLOPs ----
 
 

@@ -18,15 +18,15 @@ Values = dict[str, Any]  # flag -> value
 # `study` has every flag that a preset may set, and the others replace some of its values.
 STUDY: Values = dict(trunk="gpt2", n_layer=6, n_head=6, n_embd=384, block_size=512, vocab=16000, rank=32)
 STUDY |= dict(optimizer="adamw", lr=6e-4, table_lr=0.0, muon_lr=0.02, beta2=0.999, grad_clip=1.0)
-STUDY |= dict(weight_decay=0.1, repeat_decay=0.0, batch_size=24, windows="random")
+STUDY |= dict(weight_decay=0.1, repeat_decay=0.0, batch_size=24, windows="random", negatives=0)
 STUDY |= dict(schedule="onecycle", steps=None, tflops=None, passes=2.0, warmup=200, eval_every=250, patience=5)
 
 SMALL: Values = dict(trunk="modern", n_layer=4, n_head=2, n_embd=64, block_size=128, vocab=18000, rank=16)
 SMALL |= dict(optimizer="muon", lr=0.02, table_lr=0.03, beta2=0.99, weight_decay=0.0, repeat_decay=0.013)
-SMALL |= dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0)
+SMALL |= dict(batch_size=16, windows="passes", schedule="trapezoid", tflops=25.0, negatives=1024)
 
 LARGE = SMALL | dict(n_layer=8, n_head=6, n_embd=384, block_size=512, vocab=32000, rank=32, batch_size=32)
-LARGE |= dict(lr=0.01, table_lr=0.015, muon_lr=0.01, weight_decay=0.02, tflops=20000.0)
+LARGE |= dict(lr=0.01, table_lr=0.015, muon_lr=0.01, weight_decay=0.02, tflops=20000.0, negatives=0)
 
 CPU: Values = dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03)
 

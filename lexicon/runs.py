@@ -147,8 +147,11 @@ def find_run(cfg: Config) -> str:
     """The latest folder under runs/ that has this method and this text."""
     paths = sorted(Path("runs").glob(f"*-{cfg.preset}-*-seed{cfg.seed}-*/{NAME}"), key=lambda p: -p.stat().st_mtime)
     arm = stem_of(cfg.arm)
-    alike = {str(path.parent): checkpoint.load(path.parent)[0] for path in paths if path.parent.name.startswith(arm)}
-    alike = {folder: meta for folder, meta in alike.items() if has_flags(meta["config"], cfg)}
+    stored = {str(path.parent): checkpoint.load(path.parent)[0] for path in paths if path.parent.name.startswith(arm)}
+    older = Config(**vars(cfg) | {"negatives": 0})  # as `small` was up to 0.2.0
+    for wanted in cfg, older:
+        if alike := {folder: meta for folder, meta in stored.items() if has_flags(meta["config"], wanted)}:
+            break
     require(alike, "nothing to resume: no run under runs/ has these flags; name its folder with --out")
     hashes = corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language))
     same_text = [folder for folder, meta in alike.items() if meta["corpus"] == hashes]

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from lexicon import cli, corpus
 from lexicon.hardware import Machine
-from lexicon.model import GPT, attend, head_loss
+from lexicon.model import GPT, attend, exponentiate, head_loss
 from lexicon.parts import Parts
 from lexicon.shards import Tokens
 
@@ -56,15 +56,16 @@ def has_our_head(model: Model) -> bool:
     return getattr(model.forward, "__func__", None) is GPT.forward and not model._forward_hooks
 
 
-def nats_of(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
-    """-ln p of the scored targets of some windows, in fp32."""
+def nats_of(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None) -> Tensor:
+    """-ln p of the scored targets of some windows, in fp32. Pass `table` to share it between calls."""
     inputs, targets = ids[:, :-1], ids[:, 1:][scored]
     if not has_our_head(model):
         return F.cross_entropy(model(inputs)[scored], targets, reduction="none")
-    table = model.table()
-    chunk = 256 if table.is_cpu else 4096  # so that the logits never exist whole
-    pairs = zip(model.hidden(inputs, table)[scored].split(chunk), targets.split(chunk), strict=True)
-    return torch.cat([F.cross_entropy(h @ table.T, y, reduction="none") for h, y in pairs])
+    table = model.table() if table is None else table
+    h = model.hidden(inputs, table)[scored]
+    chunk = 512 if table.is_cpu else 4096  # so that the logits never exist whole
+    log_sums = [exponentiate(h @ rows.T)[2] for rows in table.split(chunk)]
+    return torch.stack(log_sums).logsumexp(0) - (h * table[targets]).sum(-1)
 
 
 @torch.no_grad()
@@ -74,8 +75,10 @@ def token_bits(
     """The places of this rank's tokens in the stream, and -log2 p of each."""
     batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else 2048
     training = model.training
+    model.eval()
+    table = model.table() if has_our_head(model) else None
     for ids, scored, places in batches(tokens, separator, model.config.block_size, batch_tokens, machine):
-        yield places, nats_of(model.eval(), ids, scored).cpu().double().numpy() / math.log(2)
+        yield places, nats_of(model, ids, scored, table).cpu().double().numpy() / math.log(2)
     model.train(training)
 
 

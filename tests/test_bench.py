@@ -8,6 +8,7 @@ from pathlib import Path
 import bench
 import bench_data
 import bench_portable
+import bench_release
 import llama
 import peers
 import ppmd
@@ -17,7 +18,7 @@ import torch
 from conftest import CPU, build, stand_in, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
-from lexicon import optim, train
+from lexicon import cli, optim, train
 
 TOKENS = [str(i) for i in range(304)]
 
@@ -42,14 +43,18 @@ def test_the_limit_does_the_flops_that_torch_counts_in_a_step_and_causal_attenti
         counted[name] = products[torch.ops.aten.mm] + products.get(torch.ops.aten.addmm, 0)
     attention = 3 * 2 * 2 * cfg.n_layer * cfg.batch_size * cfg.block_size**2 * cfg.n_embd / 2
     assert counted["limit"] == counted["plain"] + attention
+    if torch.backends.mkldnn.is_available():
+        shapes = bench.CONTENDERS["limit-onednn"](cfg, stand_in(TOKENS, {}), CPU)(None)
+        assert sum(2 * 16 * shape.numel() for shape in shapes) == counted["limit"]
 
 
-def test_ratios_leave_out_the_warm_up_and_take_the_fastest_peer():
+def test_ratios_leave_out_the_warm_up_and_take_the_fastest_peer_and_product():
     seconds = {"free": [9, 9, 1, 2, 4], "affine": [9, 9, 1.1, 2.2, 4.4], "plain": [0, 0, 3, 6, 12]}
-    seconds |= {"transformers": [9, 9, 2, 4, 8], "limit": [9, 9, 0.5, 1, 2]}
+    seconds |= {"transformers": [9, 9, 2, 4, 8], "limit": [0, 0, 1, 2, 4], "limit-onednn": [9, 9, 0.5, 1, 2]}
     lines = bench.report({name: [(s, 1e9) for s in found] for name, found in seconds.items()}, 100)
     assert lines[1].split() == ["free", "50", "25", "100", "9.0", "1.00", "2.00", "50%"]
-    assert lines[6:8] == ["the fastest peer is transformers", "a step of affine takes +10.0% over one of free"]
+    assert lines[7] == "the fastest peer is transformers, and the fastest product limit-onednn"
+    assert lines[8] == "a step of affine takes +10.0% over one of free"
 
 
 def test_the_step_benchmark_logs_what_it_prints(tmp_path, capsys):
@@ -116,3 +121,19 @@ def test_the_portable_benchmark_times_the_same_text_for_both(data, capsys):
     said = capsys.readouterr().out
     ours, plain = map(float, re.findall(r"([\d.]+) MB/s", said))
     assert float(re.search(r"encodes at ([\d.]+)", said)[1]) == pytest.approx(ours / plain, rel=0.1)
+
+
+def test_two_versions_are_timed_with_the_same_flags_and_a_failure_is_named(capsys, monkeypatch, tmp_path):
+    code = """import json, pathlib, sys
+flags = dict(flag[2:].split("=") for flag in sys.argv[1:])
+result = dict(valid=dict(bits_per_char=SCORE / int(flags["vocab"])), steps=1, seconds=1, hardware=flags["dtype"])
+pathlib.Path(flags["out"]).mkdir()
+pathlib.Path(flags["out"], "result.json").write_text(json.dumps(result))"""
+    for name, score in ("other", "6"), ("this", "3"):
+        write_lines(Path(name, "train.py"), [code.replace("SCORE", score)])
+    monkeypatch.setattr(bench_release, "ROOT", tmp_path / "this")
+    bench_release.main(["--other=other", "--vocabs=2,3"])
+    found = re.findall(r"vocab +(\d) +(\w+) .* bits/char (\d\.\d)", capsys.readouterr().out)
+    assert found == [("2", "other", "3.0"), ("2", "this", "1.5"), ("3", "other", "2.0"), ("3", "this", "1.0")]
+    with pytest.raises(cli.InputError, match="other stopped: ZeroDivisionError"):
+        bench_release.main(["--other=other", "--vocabs=0"])

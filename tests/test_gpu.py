@@ -23,7 +23,7 @@ STRONG = [(arm, MODERN) for arm in ("bpe-trained", "best-nodict", "morph-best")]
         pytest.param("--device=mps --dtype=auto", marks=mps),
     ],
 )
-@pytest.mark.parametrize(("arm", "recipe"), [*STUDYS, *STRONG])
+@pytest.mark.parametrize(("arm", "recipe"), [*STUDYS, *STRONG, ("portable-best", [*MODERN, "--negatives=200"])])
 def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, recipe, more, capsys):
     flags = [*flags, *recipe]
     on_cpu = train.main([*flags, f"--arm={arm}"])["bits_per_char"]

@@ -469,9 +469,9 @@ def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_
 def russian(make):
     """Runs in Russian's main setting, unless the flags say otherwise."""
 
-    def results(arm, scores, *flags, paragraphs=29000, dtype="fp32"):
+    def results(arm, scores, *flags, paragraphs=29000, dtype="fp32", negatives=0):
         main = ["--data=languages/ru", "--language=ru", "--source=pymorphy3", "--preset=small", f"--arm={arm}"]
-        found = make({arm: scores}, paragraphs, **vars(train.configure([*main, *flags])))
+        found = make({arm: scores}, paragraphs, **vars(train.configure([*main, f"--negatives={negatives}", *flags])))
         for result in found:
             result["dictionary_sha256"] = result["config"]["source"] if arms.ARMS[arm].forest else None
             result["hardware"]["dtype"], result["config"]["trunk"], result["grammar"] = dtype, "modern", {}
@@ -516,8 +516,8 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
     tables = answer.tables(runs, write_lines(Path("log"), log))
-    _, _, languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
-    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 4, "-0.1500 ± 0.0000 (3)"]]
+    _, _, _, languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
+    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
     assert controls == []
     assert [row[2:] for row in sources] == [
         ["simplemma for pymorphy3", "+0.0500 ± 0.0000", "-0.1000 ± 0.0000 (2)", "67%"]
@@ -548,6 +548,15 @@ def test_the_mean_over_languages_counts_only_the_seeds_that_all_have(russian):
     runs = []
     for i, code in enumerate(questions.DESIGN.split(",")):
         for arm, scores in ("bpe-trained", [2, 2]), ("portable-best", [2 - 0.01 * i, 1] if i else [2]):
-            runs += russian(arm, scores, "--tflops=3", f"--data=parallel/{code}", paragraphs=questions.VERSES)
+            runs += russian(
+                arm, scores, "--tflops=3", f"--data=parallel/{code}", paragraphs=questions.VERSES, negatives=1024
+            )
     rows = list(answer.parallel(runs))
     assert rows[0] == ["fi", "2.0000", "+0.0000 (1)", "not run"] and rows[-1] == ["mean", "", "-0.0450 (1)", "not run"]
+
+
+def test_the_two_softmaxes_are_set_against_each_other_and_never_mixed_in_a_gain(russian):
+    runs = russian("bpe-trained", [2.0, 2.5, 9.0]) + russian("bpe-trained", [2.25, 2.75], negatives=1024)
+    runs += russian("portable-best", [2.0], negatives=1024)
+    assert list(answer.sampling(runs)) == [["25", "`bpe-trained`", "+0.2500 ± 0.0000", "2"]]
+    assert list(answer.portable(runs)) == [["Russian", "2.5000", "-0.2500 (1)", "not run"]]
