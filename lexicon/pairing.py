@@ -9,6 +9,7 @@ from typing import Any
 
 from lexicon import arms, checkpoint, cli, presets
 from lexicon.runs import method_of
+from lexicon.sampled import negatives_of
 
 Result = dict[str, Any]
 NUMBERS = "seed", "bits_per_char", "paragraphs", "train_tokens", "steps", "best_step", "flops"
@@ -70,6 +71,7 @@ def departures(result: Result) -> dict[str, Any]:
     config = checkpoint.IMPLIED | result["config"]
     usual = presets.values(config["preset"], arms.kin(arms.stands_for(config)), config["tflops"]) | tuned_for(result)
     usual["table_lr"] = usual["table_lr"] or usual["lr"]
+    usual["negatives"] = negatives_of(config | {"negatives": usual["negatives"]})
     if config["preset"] in presets.FOLLOW_THE_TEXT and not corpus_of(result) and not has_fixed_sizes(result):
         usual |= dict.fromkeys({"vocab", "repeat_decay"} - set(config["from_text"]))  # any that a user gives departs
     return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
@@ -84,6 +86,8 @@ def differing(a: Result, b: Result) -> set[str]:
     if has_fixed_sizes(a) != has_fixed_sizes(b):
         tuned -= set(presets.OF_THE_TEXT)
     tuned -= {*departures(a), *departures(b)}
+    if a["config"].get("negatives", 0) == b["config"].get("negatives", 0):  # though one has too few tokens to sample
+        tuned.add("negatives")
     return {key for key in first | second if first.get(key) != second.get(key)} - tuned
 
 

@@ -27,6 +27,7 @@ from lexicon.cli import Config, InputError, require
 from lexicon.dataset import Data
 from lexicon.hardware import Machine
 from lexicon.model import GPT
+from lexicon.sampled import negatives_of
 from lexicon.tokens import Tokenizer
 
 FORMAT = 1  # of a result
@@ -50,7 +51,8 @@ TRAIN_NOTHING |= {"tokenize_words", "build_dictionary", "splitters", "savings", 
 
 
 def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in (IMPLIED | dict(config)).items() if key not in FREE_ON_RESUME | BY_CONTENT}
+    method = {key: value for key, value in (IMPLIED | dict(config)).items() if key not in FREE_ON_RESUME | BY_CONTENT}
+    return method | {"negatives": negatives_of(method)}
 
 
 def describe(cfg: Config, arm: Arm, data: Data) -> Meta:

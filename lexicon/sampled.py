@@ -5,7 +5,7 @@ chance of being drawn, so the best model under this loss is the best under the f
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,9 +27,14 @@ STRETCH = 2**16
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # as head_loss
 
 
+def negatives_of(config: Mapping[str, Any]) -> int:
+    """The size of a run's samples. It takes none if they would save little, or if its end is not known."""
+    return config["negatives"] if 2 * config["negatives"] < config["vocab"] and config["schedule"] != "constant" else 0
+
+
 def losses(tokens: Tokens, vocab_size: int, cfg: Config, n_steps: int, device: torch.device) -> Callable[[int], Loss]:
     """The head's loss at each step. Like the batch, the sample depends on the seed and the step, and on no state."""
-    if not 0 < 2 * cfg.negatives < vocab_size or cfg.schedule == "constant":  # little to save, or no known end
+    if not 0 < 2 * negatives_of(vars(cfg)) < vocab_size:  # a text may give fewer tokens than --vocab
         return lambda step: head_loss
     chances = chances_of((count(tokens, vocab_size) + 1.0) ** POWER, cfg.negatives)
     lift = torch.from_numpy(-np.log(chances)).float().to(device)

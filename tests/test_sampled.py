@@ -89,6 +89,15 @@ def test_a_run_scores_like_a_full_one_and_the_same_when_resumed_or_split(flags, 
     assert split["bits_per_char"] == pytest.approx(whole["bits_per_char"], abs=1e-4)
 
 
+def test_a_sample_that_is_never_taken_is_no_difference(flags):
+    def run(vocab, negatives):
+        arm = "best-nodict" if vocab > 400 else "bpe-trained"
+        return train.main([*flags, "--steps=1", f"--arm={arm}", f"--vocab={vocab}", f"--negatives={negatives}"])
+
+    few = run(400, 200)
+    assert pairing.differing(few, run(400, 0)) == set() and pairing.differing(few, run(800, 200)) == {"vocab"}
+
+
 def test_a_new_sample_is_not_compiled_again(flags, monkeypatch):
     compile_, graphs = torch.compile, []
     monkeypatch.setattr(torch, "compile", lambda f, **more: compile_(f, backend=lambda g, _: graphs.append(g) or g))
