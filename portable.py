@@ -172,11 +172,15 @@ def learn_pieces(words: Counter[str], size: int) -> dict[str, float]:
     return uses
 
 
-def unigram(uses: Mapping[str, float]) -> models.Unigram:
-    """A byte is its own id, so any text can be spelled. The other pieces follow, the most used first."""
+def score_pieces(uses: Mapping[str, float]) -> dict[str, float]:
+    """Log probabilities, in order of id. A byte is its own id, and the other pieces follow, the most used first."""
     longer = sorted((piece for piece in uses if len(piece) > 1), key=lambda piece: (-uses[piece], piece))
-    total = sum(uses.values())
-    return models.Unigram([(piece, round(math.log(uses.get(piece, 0.5) / total), 4)) for piece in CHARACTERS + longer])
+    total = sum(uses.values()) or 1
+    return {piece: round(math.log(uses.get(piece, 0.5) / total), 4) for piece in CHARACTERS + longer}
+
+
+def unigram(uses: Mapping[str, float]) -> models.Unigram:
+    return models.Unigram(list(score_pieces(uses).items()))
 
 
 # ---- The stock tokenizer ----

@@ -14,7 +14,7 @@ from lexicon.controls import fit_morfessor, fit_unigram
 from lexicon.cuts import learn_cuts
 from lexicon.forests import count_words
 from lexicon.morph import CAPITAL, RESERVED, Morph
-from lexicon.portable import train_tokenizer
+from lexicon.portable import learn_pieces, score_pieces, train_tokenizer
 from lexicon.tokens import (
     BYTES,
     JOINED_LETTERS,
@@ -26,6 +26,7 @@ from lexicon.tokens import (
     MorphTokenizer,
     Portable,
     Tokenizer,
+    bytes_of,
 )
 
 # As GPT-2 splits text: a contraction; a word, a number or a run of punctuation, each with its leading space; or white
@@ -73,11 +74,13 @@ def fit_morph(
 ) -> Tokenizer:
     most_slots = min(MOST_OPERATORS, (size - len(BYTES)) // 4)
     morph = Morph.fit(paragraphs, forest, most_slots, shuffle_seed=seed if kind == "morph-shuf" else None)
-    pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so the merges pass it over
+    pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so no piece has one
     capitals = [CAPITAL, f" {CAPITAL}"][: size - len(BYTES)]
     operators = [text.encode() for text in capitals + morph.operators]
-    pieces = fit_bpe(map(morph.split, paragraphs), size - len(operators), pattern)
-    return MorphTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph)
+    words = count_words((SURROGATES.sub("", morph.split(paragraph)) for paragraph in paragraphs), pattern)
+    learned = score_pieces(learn_pieces(words, size - len(operators)))
+    pieces, scores = [bytes_of(piece) for piece in learned], [*learned.values(), *[0.0] * len(operators)]
+    return MorphTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph, scores)
 
 
 def fit_portable(kind: str, paragraphs: Iterable[str], vocab_size: int) -> Tokenizer:

@@ -39,10 +39,10 @@ def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
     return parts
 
 
-def spell_out(category: str, kind: str) -> str:
+def spell_out(category: str, tokenizer: Tokenizer) -> str:
     """A class such as \\p{L} as the ranges that our tokenizer takes it for: engines differ in their Unicode version."""
     everything = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
-    if kind == "word":
+    if tokenizer.kind == "word" or tokenizer.scores:
         members = "".join(regex.findall(category, everything))
     else:  # tiktoken drops the text that its pattern does not match
         ranks = {byte: i for i, byte in enumerate(BYTES)}
@@ -52,30 +52,37 @@ def spell_out(category: str, kind: str) -> str:
     return f"[{''.join(f'{run[0]}-{run[-1]}' for run in runs)}]"
 
 
-def tokenizer_json(tokenizer: Tokenizer) -> Json:
-    """A byte-level BPE that takes a piece whole if it can. With no merges, that is whole words over a byte fallback."""
+def written(piece: bytes) -> str:
+    return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTERS)
 
-    def written(piece: bytes) -> str:
-        return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTERS)
 
-    ranks, pattern = {piece: i for i, piece in enumerate(tokenizer.pieces)}, tokenizer.pattern
+def model_json(tokenizer: Tokenizer) -> Json:
+    """A unigram model, or a BPE that takes a piece whole if it can. With no merges, that is words over bytes."""
+    if tokenizer.scores:
+        return {"type": "Unigram", "vocab": list(zip(map(written, tokenizer.pieces), tokenizer.scores, strict=True))}
+    ranks = {piece: i for i, piece in enumerate(tokenizer.pieces)}
     splits = [] if tokenizer.kind == "word" else [last_merge(piece, ranks) for piece in ranks]
     merges = [" ".join(map(written, parts)) for parts in splits if len(parts) == 2 and BYTES[255] not in parts]
+    return {
+        "type": "BPE",
+        "ignore_merges": True,
+        "vocab": {written(piece): i for piece, i in ranks.items()},
+        "merges": merges if tokenizer.kind == "bpe" else [USE_AUTO_TOKENIZER, *merges],
+    }
+
+
+def tokenizer_json(tokenizer: Tokenizer) -> Json:
+    pattern, pad = tokenizer.pattern, tokenizer.pieces.index(BYTES[255])
     for category in set(regex.findall(r"\\p\{\w+\}", pattern)):
-        pattern = pattern.replace(category, spell_out(category, tokenizer.kind))
+        pattern = pattern.replace(category, spell_out(category, tokenizer))
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "version": "1.0",
-        "added_tokens": [added(ranks[BYTES[255]], PAD, special=True), added(tokenizer.separator, "\n")],
+        "added_tokens": [added(pad, PAD, special=True), added(tokenizer.separator, "\n")],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": True,
-            "vocab": {written(piece): i for piece, i in ranks.items()},
-            "merges": merges if tokenizer.kind == "bpe" else [USE_AUTO_TOKENIZER, *merges],
-        },
+        "model": model_json(tokenizer),
     }
 
 

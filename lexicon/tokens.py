@@ -10,10 +10,11 @@ from typing import Any
 
 import regex
 import tiktoken
+import tokenizers
 
 from lexicon import cli
 from lexicon.morph import CAPITAL, Morph, lower, shared_start
-from lexicon.portable import CHARACTERS
+from lexicon.portable import CHARACTERS, as_bytes
 
 FORMAT = 1
 MAX_VOCAB = 1_000_000
@@ -25,12 +26,30 @@ PORTABLE = "portable", "portable-cuts"
 JOINED_LETTERS = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]{0,63}"  # for a text whose words have zero-width joiners
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
 
+Encoder = Callable[[str], list[int]]
 Forms = dict[str, list[int]]  # word -> its root's token, then its operators' tokens
 
 
 def bytes_of(token: str) -> bytes:
     """A token of a byte-level tokenizer.json. One that was added to the file is plain text."""
     return bytes(map(BYTE_OF.__getitem__, token)) if BYTE_OF.keys() >= set(token) else token.encode()
+
+
+def by_merges(pattern: str, pieces: Sequence[bytes]) -> Encoder:
+    ranks = {piece: i for i, piece in enumerate(pieces)}
+    return tiktoken.Encoding("bpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
+
+
+def by_viterbi(pattern: str, pieces: Sequence[bytes], scores: Sequence[float]) -> Encoder:
+    written = [piece.decode("latin-1").translate(CHARACTERS) for piece in pieces]
+    model = tokenizers.models.Unigram(list(zip(written, scores, strict=True)))
+
+    @lru_cache(maxsize=200_000)
+    def encode_word(word: str) -> list[int]:
+        return [token.id for token in model.tokenize(as_bytes(word))]
+
+    split = regex.compile(pattern).findall
+    return lambda text: list(chain.from_iterable(map(encode_word, split(text))))
 
 
 class Spelling(dict[str, Sequence[int]]):
@@ -44,6 +63,7 @@ class Tokenizer:
     """Token i is `pieces[i]`. One more id, the last, is the separator: the newline that ends a paragraph."""
 
     erasers: Sequence[int] = ()  # the tokens that take away the space with which the next one starts
+    scores: Sequence[float] = ()  # of the pieces, if the likeliest are chosen. Else they are merged in order of id
 
     def __init__(self, kind: str, pattern: str, pieces: list[bytes], forms: Forms | None = None) -> None:
         self.kind, self.pattern, self.pieces, self.forms = kind, pattern, pieces, forms or {}
@@ -55,20 +75,21 @@ class Tokenizer:
         self.texts = self.tokens  # what each adds to a text, which for another's tokens is not how they are written
 
     @cached_property
-    def _encode(self) -> Callable[[str], list[int]]:
+    def _encode(self) -> Encoder:
         if self.kind in ("word", *LEX):
             whole = {word: [i] for i, word in enumerate(self.tokens[:-1]) if i >= 256}
             spell = Spelling(whole | self.forms).__getitem__
             split = regex.compile(self.pattern).findall
             return lambda text: list(chain.from_iterable(map(spell, split(text))))
         ranks = {piece: i for i, piece in enumerate(self.pieces)}
-        bpe = tiktoken.Encoding(self.kind, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={})
+        pattern, pieces = self.pattern, self.pieces
+        encode_valid = by_viterbi(pattern, pieces, self.scores) if self.scores else by_merges(pattern, pieces)
 
         def encode(text: str) -> list[int]:
             ids = []
-            for i, part in enumerate(SURROGATES.split(text)):  # tiktoken would replace them
+            for i, part in enumerate(SURROGATES.split(text)):  # which neither library takes
                 spelled = part.encode("utf-8", "surrogatepass")
-                ids += [ranks[BYTES[byte]] for byte in spelled] if i % 2 else bpe.encode_ordinary(part)
+                ids += [ranks[BYTES[byte]] for byte in spelled] if i % 2 else encode_valid(part)
             return ids
 
         return encode
@@ -108,18 +129,19 @@ class Tokenizer:
             return Outside(**{key: value for key, value in stored.items() if key != "format"})
         pieces = [piece.encode("latin-1") for piece in stored["pieces"]]
         if "morph" in stored:
-            return MorphTokenizer(stored["kind"], stored["pattern"], pieces, Morph.from_json(stored["morph"]))
+            morph = Morph.from_json(stored["morph"])
+            return MorphTokenizer(stored["kind"], stored["pattern"], pieces, morph, stored.get("scores", ()))
         if "segments" in stored:
             return Segmenting(stored["pattern"], pieces, stored["segments"])
         return cls(stored["kind"], stored["pattern"], pieces, stored.get("forms"))
 
 
 class MorphTokenizer(Tokenizer):
-    """A BPE over text whose words are lemmas and operators. Each operator is a token."""
+    """Pieces of text whose words are lemmas and operators. Each operator is a token. 0.2.0 stored no scores."""
 
-    def __init__(self, kind: str, pattern: str, pieces: list[bytes], morph: Morph) -> None:
+    def __init__(self, kind: str, pattern: str, pieces: list[bytes], morph: Morph, scores: Sequence[float]) -> None:
         super().__init__(kind, pattern, pieces)
-        self.morph = morph
+        self.morph, self.scores = morph, scores
         self.operators = set(range(self.separator - len(morph.operators), self.separator))
         self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith(CAPITAL)]
 
@@ -130,7 +152,7 @@ class MorphTokenizer(Tokenizer):
         return self.morph.join(super().decode(ids))
 
     def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"morph": self.morph.to_json()}
+        return super().to_json() | {"morph": self.morph.to_json()} | ({"scores": self.scores} if self.scores else {})
 
 
 class Segmenting(Tokenizer):
@@ -256,8 +278,6 @@ class Document:
     """A tokenizer.json, which adds nothing to a text, cuts nothing off, and takes a special token's name as text."""
 
     def __init__(self, text: str) -> None:
-        import tokenizers
-
         self.text, self.backend = text, tokenizers.Tokenizer.from_str(text)
         self.backend.no_truncation()
         self.backend.no_padding()

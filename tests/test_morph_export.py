@@ -3,14 +3,16 @@
 import pickle
 import random
 import shutil
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import regex
 import torch
 import transformers
 from conftest import MODERN, result_in
 
+import lexicon
 from lexicon import evaluate, export, train
 
 TRUST = {"trust_remote_code": True}
@@ -116,3 +118,18 @@ def test_evaluate_scores_it_without_running_its_code(folder, data, capsys):
         path.write_text("raise SystemExit('ran')")
     evaluate.main(["copy", f"--data={data}"])
     assert capsys.readouterr().out.split()[-3] == f"{result_in(folder / 'run')['bits_per_char']:.4f}"
+
+
+def test_lemmas_are_split_into_their_likeliest_pieces(folder, prose):
+    tokenizer = lexicon.load(folder / "run")[1]
+    score_of = dict(zip(tokenizer.pieces, tokenizer.scores, strict=True))
+
+    @cache
+    def best(word):
+        ends = [end for end in range(1, len(word) + 1) if word[:end] in score_of]
+        return max(score_of[word[:end]] + best(word[end:]) for end in ends) if word else 0
+
+    words = regex.findall(tokenizer.pattern, text := tokenizer.morph.split(" ".join(prose[860:])))
+    ids = tokenizer.encode(tokenizer.morph.join(text))
+    assert len(ids) > 1.2 * len(words)
+    assert sum(tokenizer.scores[i] for i in ids) == pytest.approx(sum(best(word.encode()) for word in words))
