@@ -29,6 +29,7 @@ PATTERN = rf"{WORD}| ?\p{{N}}{{1,64}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}{MARK}]{{1,64}}
 
 FEWEST_CHARS = 100
 MOST_CAPITALS = 96  # each costs a pass over the text when it is encoded. The others stay as they are
+FEWEST_USES = 2  # of a piece. If words seen once were whole, a model would never learn to spell a new one
 ROUNDS = 2  # of splitting the words by the pieces' scores, and scoring the pieces by that split
 
 # The library writes each byte as one character: a visible byte as itself, and the others as characters from 256 up.
@@ -159,7 +160,9 @@ def learn_pieces(words: Counter[str], size: int) -> dict[str, float]:
     counts = {as_bytes(word): n for word, n in sorted(words.items())}
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=CHARACTERS, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=FEWEST_USES, initial_alphabet=CHARACTERS, show_progress=False
+    )
     bpe.train_from_iterator((f"{word} " * n for word, n in counts.items()), trainer)
 
     model = bpe.model

@@ -362,3 +362,9 @@ def test_the_manuals_snippet_saves_a_folder_that_loads(prose):
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/PORTABLE.md").read_text(encoding="utf-8"), re.DOTALL)
     exec(snippet, {"paragraphs": prose})
     assert transformers.AutoTokenizer.from_pretrained("my-tokenizer").tokenize("The the")[1:] == ["Ġthe"] * 2
+
+
+@pytest.mark.parametrize("cuts", [None, lexicon.learn_cuts])
+def test_a_word_seen_once_is_spelled_however_many_tokens_are_allowed(cuts, prose):
+    tokenizer = lexicon.train_tokenizer([*prose[:200], "a zyzzyva, a quokka and a quokka"], 50000, cuts=cuts)
+    assert len(tokenizer.encode("zyzzyva").ids) > 2 >= len(tokenizer.encode("quokka").ids)
