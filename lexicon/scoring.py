@@ -56,16 +56,23 @@ def has_our_head(model: Model) -> bool:
     return getattr(model.forward, "__func__", None) is GPT.forward and not model._forward_hooks
 
 
+@torch.no_grad()
 def nats_of(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None) -> Tensor:
     """-ln p of the scored targets of some windows, in fp32. Pass `table` to share it between calls."""
     inputs, targets = ids[:, :-1], ids[:, 1:][scored]
-    if not has_our_head(model):
-        return F.cross_entropy(model(inputs)[scored], targets, reduction="none")
-    table = model.table() if table is None else table
-    h = model.hidden(inputs, table)[scored]
-    chunk = 512 if table.is_cpu else 4096  # so that the logits never exist whole
-    log_sums = [exponentiate(h @ rows.T)[2] for rows in table.split(chunk)]
-    return torch.stack(log_sums).logsumexp(0) - (h * table[targets]).sum(-1)
+    width = 512 if ids.is_cpu else 4096  # of the vocabulary at a time, so that our logits never exist whole
+    if has_our_head(model):
+        table = model.table() if table is None else table
+        h = model.hidden(inputs, table)[scored]
+        parts = (h @ rows.T for rows in table.split(width))
+    else:  # the same sums, so that the same logits give the very same score
+        parts = (part.contiguous() for part in model(inputs)[scored].split(width, -1))
+    rights, log_sums = [], []
+    for logits in parts:
+        rights.append(logits.gather(1, (targets % width).clamp(max=logits.shape[1] - 1)[:, None]))
+        log_sums.append(exponentiate(logits)[2])
+    right = torch.cat(rights, 1).gather(1, targets[:, None] // width)[:, 0]
+    return torch.stack(log_sums).logsumexp(0) - right
 
 
 @torch.no_grad()
@@ -106,7 +113,7 @@ def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machi
     total = 0.0
     for ids, scored, places in batches(tokens, separator, model.config.block_size, STRETCH, machine):
         if not has_our_head(model):
-            loss = nats_of(model, ids, scored).mean()
+            loss = F.cross_entropy(model(ids[:, :-1])[scored], ids[:, 1:][scored])
         else:
             loss = head_loss(model.hidden(ids[:, :-1], model.table())[scored], model.table(), ids[:, 1:][scored])
         total += loss.item() * len(places) / math.log(2)

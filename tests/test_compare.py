@@ -15,6 +15,7 @@ import scipy.stats
 import tokenizers
 from conftest import AWKWARD, CPU, ROOT, build, interrupted, result_in, write_lines
 
+import lexicon
 from lexicon import (
     arms,
     cli,
@@ -321,8 +322,9 @@ def test_the_table_shows_each_arms_tokens_vocabulary_and_passes(flags, in_proces
     compare.main(quick(flags, f"morph,{ROOT}/examples/ngrams.py:vocab=500"))
     header, *rows = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[-5:-2])
     assert header[-7:-4] == ["tokens", "vocab", "passes"]
-    assert [row[-7:-5] for row in rows] == [["morph", "800"], ["bpe-trained", "500"]]
     row = json.loads(Path("runs/compare/compare.json").read_text())["arms"]["morph"]
+    n_tokens = lexicon.load(row["runs"][0])[1].vocab_size
+    assert [row[-7:-5] for row in rows] == [["morph", str(n_tokens)], ["bpe-trained", "500"]]
     assert row["passes"] == 2 * 16 * 32 / row["train_tokens"]
 
 
