@@ -165,7 +165,7 @@ class ModernBlock(nn.Module):
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
         q, k = rotate(self.q_norm(q.to(x.dtype))), rotate(self.k_norm(k.to(x.dtype)))  # autocast leaves them in bf16
         x = x + self.attn_out(attend(q, k, v))
-        h = self.mlp_norm(x)
+        h = self.mlp_norm(x).to(product_dtype(x))  # or autocast would convert it twice
         return x + self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h))
 
 
@@ -646,21 +646,27 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention: [B, T, heads, d / heads] -> [B, T, d]."""
-    if q.is_cpu and torch.is_autocast_enabled("cpu"):  # torch's CPU kernel is slower in bf16 than in fp32
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float())
-    length = q.shape[1]
+    length, dtype = q.shape[1], product_dtype(q)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if not q.is_cpu or length <= BAND:
+    in_the_open = q.is_cpu and dtype == torch.bfloat16  # where torch's fused kernel is slower than its products
+    if not in_the_open and (not q.is_cpu or length <= BAND):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
-    # That kernel also computes much of the future before it masks it, so a band of queries gets no later keys.
+    # On a CPU that kernel also computes much of the future before it masks it, so a band of queries gets no later keys.
+    kernel = attend_in_the_open if in_the_open else F.scaled_dot_product_attention
     mask = q.new_full((length, length), -math.inf).triu(1)
     bands = []
-    for number, queries in enumerate(q.split(BAND, 2)):
-        start, end = number * BAND, (number + 1) * BAND
-        bands.append(F.scaled_dot_product_attention(queries, k[:, :, :end], v[:, :, :end], mask[start:end, :end]))
-    return torch.cat(bands, 2).transpose(1, 2).flatten(2)
+    for start in range(0, length, BAND):
+        end = start + BAND
+        bands.append(kernel(q[:, :, start:end], k[:, :, :end], v[:, :, :end], mask[start:end, :end]).transpose(1, 2))
+    return torch.cat(bands, 1).flatten(2)
+
+
+def attend_in_the_open(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """[B, heads, T, n], as three steps in bf16."""
+    queries, keys, values = (x.bfloat16().flatten(0, 1) for x in (q, k, v))
+    scores = torch.baddbmm(mask.bfloat16(), queries, keys.mT, alpha=q.shape[-1] ** -0.5)
+    return (scores.softmax(-1) @ values).view(q.shape)
 
 
 def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:

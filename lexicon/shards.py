@@ -59,7 +59,7 @@ def verify(folder: Path) -> dict[str, str]:
 
 
 class Stream:
-    """The shards of a split as one sequence. They are mapped only while a slice is read, so memory stays flat."""
+    """The shards of a split as one sequence. Only the slice that is asked for is read, so memory stays flat."""
 
     def __init__(self, folder: Path, split: str) -> None:
         self.paths = sorted(folder.glob(f"{split}_*.bin"))
@@ -72,12 +72,13 @@ class Stream:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
-        parts = [
-            np.memmap(path, dtype=self.dtype, mode="r", offset=HEADER_BYTES)[max(start - first, 0) : stop - first]
-            for path, first, end in zip(self.paths, self.offsets, self.offsets[1:], strict=False)
-            if first < stop and start < end
-        ]
-        return np.concatenate([np.empty(0, dtype=np.int64), *parts])
+        parts = [np.empty(0, dtype=np.int64)]
+        for path, first, end in zip(self.paths, self.offsets, self.offsets[1:], strict=False):
+            low, high = max(start, first), min(stop, end)
+            if low < high:
+                offset = HEADER_BYTES + (low - first) * np.dtype(self.dtype).itemsize
+                parts.append(np.fromfile(path, self.dtype, count=high - low, offset=offset))
+        return np.concatenate(parts)
 
 
 Tokens = Stream | np.ndarray
