@@ -58,7 +58,7 @@ def train_tokenizer(
     size = (vocab_size or size_for(n_chars)) - reserved
     words, marks = take_off_capitals(counts, cases)
     of_marks = {as_bytes(mark): math.sqrt(n) for mark, n in marks.most_common(size - 256)}  # each is a token
-    uses = learn_pieces(cut_words(words, cuts) if cuts else words, size - len(of_marks))
+    uses = learn_pieces(words, size - len(of_marks), cut_words(words, cuts) if cuts else None)
     tokenizer = assemble(unigram(uses | of_marks), cases)
     add_special_tokens(tokenizer, special_tokens)
     return tokenizer
@@ -152,26 +152,32 @@ def as_bytes(text: str) -> str:
     return text.encode().decode("latin-1").translate(CHARACTERS)
 
 
-def learn_pieces(words: Counter[str], size: int) -> dict[str, float]:
-    """At most `size` pieces, the bytes included, and how much each is used. A BPE proposes them.
+def learn_pieces(words: Counter[str], size: int, parts: Counter[str] | None = None) -> dict[str, float]:
+    """At most `size` pieces, the bytes included, and how much each is used.
 
-    A word weighs the square root of its count, since new words are more like the rare words than the common ones.
+    A BPE proposes them, from the words' `parts` if there are any. They are scored on whole words, as they will be used.
     """
     counts = {as_bytes(word): n for word, n in sorted(words.items())}
+    proposers = {as_bytes(part): n for part, n in sorted(parts.items())} if parts else counts
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     trainer = trainers.BpeTrainer(
         vocab_size=size, min_frequency=FEWEST_USES, initial_alphabet=CHARACTERS, show_progress=False
     )
-    bpe.train_from_iterator((f"{word} " * n for word, n in counts.items()), trainer)
+    bpe.train_from_iterator((f"{word} " * n for word, n in proposers.items()), trainer)
 
-    model = bpe.model
-    for _ in range(1 + ROUNDS):
-        uses: dict[str, float] = defaultdict(float)
-        for word, n in counts.items():
-            for token in model.tokenize(word):
-                uses[token.value] += math.sqrt(n)
-        model = unigram(uses)
+    uses = count_uses(bpe.model, proposers)
+    for _ in range(ROUNDS):
+        uses = count_uses(unigram(uses), counts)
+    return uses
+
+
+def count_uses(model: models.Model, counts: Mapping[str, int]) -> dict[str, float]:
+    """A word weighs the square root of its count, since new words are more like the rare words than the common ones."""
+    uses: dict[str, float] = defaultdict(float)
+    for word, n in counts.items():
+        for token in model.tokenize(word):
+            uses[token.value] += math.sqrt(n)
     return uses
 
 
