@@ -9,13 +9,12 @@ from typing import Any
 
 import claims
 from claims import BASELINE
-from questions import DESIGN, DTYPE, LANGUAGES, Row, corpus_of, rows_of
+from questions import DESIGN, LANGUAGES, named, rows_of, runs_of
 
-from lexicon import arms, pairing, stats
+from lexicon import pairing, stats
 from lexicon.pairing import Result
 from lexicon.stats import Estimate
 
-SOURCE = ":source="  # between an arm's name and the source of its dictionary
 BEST = "morph-best"
 METHODS = {  # the bars of the README's plot
     "best-nodict": "BPE tokens that share their spelling (best-nodict)",
@@ -46,28 +45,6 @@ RARE = "under 100 times"  # how often a word is seen in training, as lexicon/par
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
 Cells = list[str]
-
-
-def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:
-    """The runs of any arm in the setting of a row. By default that is the language's main one."""
-    row = row or rows_of("languages", code)[0]
-    language = corpus_of(row, code)
-    name = Path(language.folder).name + ("-quarter" if row.quarter else "")
-    wanted = "small", name, row.tflops, "cpu", DTYPE
-    flags = {"tflops": row.tflops} | ({"negatives": 0} if row.full_softmax else {})
-    found = []
-    for run in runs:
-        config, hardware = run["config"], run["hardware"]
-        has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"], hardware["dtype"]
-        same_text = row.quarter or run["paragraphs"] == language.paras
-        departs = pairing.departures(run) | {"tflops": row.tflops}
-        if has == wanted and same_text and departs == flags and not pairing.has_fixed_sizes(run):
-            found.append(run)
-    return found
-
-
-def named(arm: str, source: str) -> str:
-    return arm + SOURCE + source if source and arms.ARMS[arm].forest else arm
 
 
 def gap(runs: list[Result], first: str, second: str, source: str) -> Estimate | None:

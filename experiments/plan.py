@@ -2,21 +2,26 @@
 
     python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
 
-PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values.
+PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values. Each
+question goes through all its languages on one seed before the next, so a part of the plan is already an answer.
 """
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import report
+import store
 import sweep
-from questions import DTYPE, MORPHYNET, PLAN, corpus_of
+from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of
 
-from lexicon import cli, corpus, english, forests, wordlists
+from lexicon import cli, corpus, english, forests, hardware, wordlists
 from lexicon.arms import ARMS
+from lexicon.pairing import Result
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
-questions = "languages,grammar,controls,rungs,worth,claims,portable,parallel"  # with commas between
-languages = "fi,ru,de,en,tr,ta,ar,ko,tl,yao"  # with commas between
+questions = ""  # some of those in questions.py, with commas between; by default all
+languages = ""  # likewise
 jobs = 1  # runs at once
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders, and for the quarters of the corpora
@@ -47,33 +52,66 @@ def write_forest_v3(morphynet: Path) -> None:
     cli.require(forests.load(path)["parent"] == built["parent"], f"{path} was not built from {morphynet}; move it away")
 
 
-def sweeps(cfg: cli.Config) -> Iterator[list[str]]:
-    """The flags of each sweep."""
-    for row in PLAN:
-        for code in row.languages.split(","):
-            if row.question not in cfg.questions.split(",") or code not in cfg.languages.split(","):
-                continue
-            language = corpus_of(row, code)
-            data, paras = Path(cfg.corpora, language.folder), language.paras
-            if row.quarter:
-                whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
-                paras = write_quarter(whole, paras, data)
-            if any(ARMS[arm].forest == "v3" for arm in row.arms.split(",")):
-                write_forest_v3(Path(cfg.corpora, MORPHYNET))
-            flags = [f"--data={data}", f"--paras={paras}", f"--language={code}"]
-            flags += [f"--source={language.source}", "--preset=small", f"--tflops={row.tflops}"]
-            flags += ["--negatives=0"] if row.full_softmax else []
-            if row.question == "grammar":
-                flags.append(f"--pairs={Path(cfg.corpora, language.pairs)}")
-            yield [*flags, f"--dtype={DTYPE}", f"--arms={row.arms}", "--first_seed=1", f"--seeds={row.seeds}"]
+class Missing(NamedTuple):
+    row: Row
+    code: str
+    seed: int
+    dtype: str
+    arms: list[str]
+
+
+def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> Iterator[Missing]:
+    """What a row lacks, going by the results alone. A seed goes on in its precision, if this machine has that."""
+    of_text = {code: runs_of(stored, code, row) for code in codes}
+    for seed in range(1, row.seeds + 1):
+        for code, own in of_text.items():
+            done = [run for run in own if run["seed"] == seed and (row.question != "grammar" or run["grammar"])]
+            source, lacks = corpus_of(row, code).source, {}
+            for dtype in row.dtypes:
+                has = {run["arm"] for run in done if run["hardware"]["dtype"] == dtype}
+                lacks[dtype] = [arm for arm in arms_of(row, code) if named(arm, source) not in has]
+            if all(lacks.values()):
+                possible = [dtype for dtype in (fastest, "fp32") if dtype in lacks]
+                dtype = min(possible, key=lambda dtype: len(lacks[dtype]))
+                yield Missing(row, code, seed, dtype, lacks[dtype])
+
+
+def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
+    """Those of its sweep."""
+    row, language = wanted.row, corpus_of(wanted.row, wanted.code)
+    data, paras = Path(cfg.corpora, language.folder), language.paras
+    if row.quarter:
+        whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
+        paras = write_quarter(whole, paras, data)
+    if any(ARMS[arm].forest == "v3" for arm in wanted.arms):
+        write_forest_v3(Path(cfg.corpora, MORPHYNET))
+    flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
+    flags += ["--preset=small", f"--tflops={row.tflops}", "--device=cpu", f"--dtype={wanted.dtype}"]
+    flags += ["--negatives=0"] if row.full_softmax else []
+    flags += [f"--pairs={Path(cfg.corpora, language.pairs)}"] if row.question == "grammar" else []
+    return [*flags, f"--arms={','.join(wanted.arms)}", f"--first_seed={wanted.seed}", "--seeds=1"]
+
+
+def chosen(flag: str, given: str, known: list[str]) -> list[str]:
+    names = given.split(",") if given else known
+    cli.require(set(names) <= set(known), f"--{flag} takes some of {','.join(dict.fromkeys(known))}")
+    return names
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
-    for flag, known in ("questions", questions), ("languages", languages):
-        cli.require(set(vars(cfg)[flag].split(",")) <= set(known.split(",")), f"--{flag} takes some of {known}")
-    planned = list(sweeps(cfg))  # writes the quarters and the forest now, so that an error comes before any training
+    asked = chosen("questions", cfg.questions, [row.question for row in PLAN])
+    codes = chosen("languages", cfg.languages, [code for row in PLAN for code in row.languages.split(",")])
+    stored = [dict(run.result) for run in store.read(Path(cfg.out or store.REAL))]
+    report.name_arms(stored)
+    fastest = "bf16" if hardware.has_bf16(hardware.pick_device("cpu")) else "fp32"
+    wanted: list[Missing] = []
+    for row in PLAN:
+        if row.question in asked:
+            wanted += missing(row, [code for code in row.languages.split(",") if code in codes], stored, fastest)
+    print(f"{sum(len(own.arms) for own in wanted)} runs are missing")
+    planned = [flags_of(own, cfg) for own in wanted]  # writes the quarters and the forest, so errors come first
     for flags in planned:
         sweep.main([*flags, f"--jobs={cfg.jobs}", f"--out={cfg.out}", f"--runs={cfg.runs}"])
 

@@ -7,6 +7,7 @@ from lexicon.page import Bar, draw_differences
 from lexicon.stats import Estimate
 
 if TYPE_CHECKING:
+    from ladder import Gain
     from matplotlib.axes import Axes
 
 
@@ -48,6 +49,38 @@ def by_size(curves: dict[str, dict[int, Estimate]], path: Path) -> None:
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.set_xticks([], minor=True)
     save(axes, path)
+
+
+def ladder(gains: "list[Gain]", path: Path) -> None:
+    """A row for each language, by family, and a panel for each step. Each budget has a colour."""
+    from matplotlib.figure import Figure
+
+    steps, budgets = list(dict.fromkeys(gain.step for gain in gains)), sorted({gain.tflops for gain in gains})
+    families: dict[str, list[str]] = {}
+    for family, name in dict.fromkeys((gain.language.family, gain.language.name) for gain in gains):
+        families.setdefault(family, []).append(name)
+    names = [name for own in families.values() for name in own]
+    figure = Figure((10, 1.6 + 0.21 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(steps), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, step in zip(panels, steps, strict=True):
+        for own in list(families.values())[::2]:
+            axes.axhspan(names.index(own[0]) - 0.5, names.index(own[-1]) + 0.5, color="0.93", linewidth=0)
+        for i, tflops in enumerate(budgets):
+            shown = [gain for gain in gains if (gain.step, gain.tflops) == (step, tflops)]
+            rows = [names.index(gain.language.name) + 0.3 * (i - (len(budgets) - 1) / 2) for gain in shown]
+            shares, margins = [100 * gain.share for gain in shown], [100 * gain.margin for gain in shown]
+            label = f"{tflops:g} TFLOPs" if step == steps[0] else ""
+            axes.errorbar(shares, rows, xerr=margins, fmt="o", markersize=3.5, color=f"C{i}", label=label)
+        axes.axvline(0, color="black", linewidth=1)
+        axes.set_title("{}\nover {}".format(*step), fontsize=10)
+        axes.tick_params(left=False)
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].set_ylim(len(names) - 0.5, -0.5)
+    right = panels[-1].secondary_yaxis("right")
+    right.set_yticks([names.index(own[0]) + (len(own) - 1) / 2 for own in families.values()], list(families))
+    right.tick_params(right=False, labelcolor="0.4")
+    figure.supxlabel("% of the baseline's bits saved, with 95% intervals over the text and the seeds", fontsize=10)
+    save(panels[0], path)
 
 
 def answer(gaps: dict[str, dict[str, Estimate]], path: Path) -> None:

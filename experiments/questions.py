@@ -1,14 +1,20 @@
-"""The questions, and the runs that answer each. plan.py makes these runs, and answer.py reads them."""
+"""The questions, and the runs that answer each. plan.py makes these runs; answer.py and ladder.py read them."""
 
+import csv
+from pathlib import Path
 from typing import NamedTuple
+
+from lexicon import arms, pairing
+from lexicon.pairing import Result
 
 
 class Language(NamedTuple):
     name: str
     folder: str
-    paras: int  # about 7 million characters
+    paras: int
     source: str
     pairs: str = ""  # its minimal pairs
+    family: str = ""
 
 
 class Row(NamedTuple):
@@ -22,19 +28,33 @@ class Row(NamedTuple):
     source: str = ""  # likewise
     folder: str = ""  # of another corpus, which has a folder for each language
     full_softmax: bool = False
+    dtypes: tuple[str, ...] = ("fp32",)  # the precisions that count. The arms of one seed always share theirs
 
 
-LANGUAGES = {
-    "fi": Language("Finnish", "languages/fi", 35000, "voikko"),
-    "ru": Language("Russian", "languages/ru", 29000, "pymorphy3", "grammar/rublimp"),
-    "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de"),
-    "en": Language("English", "wiki", 10000, "", "grammar/blimp"),
+def read_texts() -> dict[str, dict[str, dict[str, str]]]:
+    """corpus -> language -> its line in texts.tsv, which also credits it."""
+    texts: dict[str, dict[str, dict[str, str]]] = {}
+    with open(Path(__file__).with_name("texts.tsv"), encoding="utf-8-sig", newline="") as file:
+        for line in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
+            texts.setdefault(line["corpus"], {})[line["code"]] = line
+    return texts
+
+
+TEXTS = read_texts()
+LANGUAGES = {  # about 7 million characters of each
+    "fi": Language("Finnish", "languages/fi", 35000, "voikko", family="Uralic"),
+    "ru": Language("Russian", "languages/ru", 29000, "pymorphy3", "grammar/rublimp", "Slavic"),
+    "de": Language("German", "languages/de", 20000, "simplemma", "grammar/clams-de", "Germanic"),
+    "en": Language("English", "wiki", 10000, "", "grammar/blimp", "Germanic"),
 }
 MORPHYNET = "morphynet/eng.derivational.v1.tsv.xz"  # the derivations of lex-v3
-DTYPE = "fp32"  # any CPU has it, and two runs can be compared only if they have the same precision
+SOURCE = ":source="  # between an arm's name and the source of its dictionary
+ANALYSED = "fi,et,tr,ru,pl,cs,sl,lv,de,en,nl,da,es,fr,it,pt,la,el,fa,hi,ml,ar,he,tl"  # the others have no analyser
 BOTH = "bpe-trained,morph-best"
+LADDER = "bpe-trained,portable-best,portable-cuts,morph-best"
 DESIGN = "fi,tr,ru,de,en,ta,ar,ko,tl,yao"  # the only languages of parallel/ that shaped the portable tokenizer
-VERSES = 6708  # in each of its training splits
+VERSES, ALL_VERSES = 6708, 26977  # in each training split of parallel/, and of parallel-full/
+MODERN = {"zu": 8316, "rw": 7133, "tn": 1726}  # the training paragraphs of each
 WITH_FULL_SOFTMAX = [  # a rung's budget is in proportion to its text
     Row("languages", "fi,ru,de,en", "bpe-trained,best-nodict,morph,morph-best", 5),
     Row("grammar", "ru,de,en", BOTH, 3),
@@ -49,11 +69,21 @@ WITH_FULL_SOFTMAX = [  # a rung's budget is in proportion to its text
     Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
     Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
 ]
+FORTY = Row("testaments", ",".join(TEXTS["parallel"]), LADDER, 2, tflops=3, paras=VERSES, folder="parallel")
+OF_THE_LADDER = [
+    FORTY,
+    FORTY._replace(question="compute", tflops=12),
+    FORTY._replace(question="compute", tflops=25, languages="fi,tr,en,ta", arms="bpe-trained,portable-best"),
+    Row("bibles", ",".join(TEXTS["parallel-full"]), LADDER, 2, paras=ALL_VERSES, folder="parallel-full"),
+    *(Row("modern", code, LADDER, 3, tflops=12, paras=paras, folder="modern") for code, paras in MODERN.items()),
+    Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
+]
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
+    *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
 ]
 
 
@@ -64,6 +94,33 @@ def rows_of(question: str, code: str) -> list[Row]:
 def corpus_of(row: Row, code: str) -> Language:
     """A row's text in one language."""
     if row.folder:
-        return Language(code, f"{row.folder}/{code}", row.paras, row.source)
+        line = TEXTS[row.folder][code]
+        source = LANGUAGES[code].source if code in LANGUAGES else "simplemma" if code in ANALYSED.split(",") else ""
+        return Language(line["language"], f"{row.folder}/{code}", row.paras, source, family=line["family"])
     own = LANGUAGES[code]
     return own._replace(paras=row.paras or own.paras, source=row.source or own.source)
+
+
+def arms_of(row: Row, code: str) -> list[str]:
+    return [arm for arm in row.arms.split(",") if code in ANALYSED.split(",") or not arms.ARMS[arm].forest]
+
+
+def named(arm: str, source: str) -> str:
+    """As report.name_arms names it."""
+    return arm + SOURCE + source if source and arms.ARMS[arm].forest else arm
+
+
+def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:
+    """The runs of any arm in the setting of a row. By default that is the language's main one."""
+    row = row or rows_of("languages", code)[0]
+    language = corpus_of(row, code)
+    wanted = "small", Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops, "cpu"
+    flags = {"tflops": row.tflops} | ({"negatives": 0} if row.full_softmax else {})
+    found = []
+    for run in runs:
+        config, hardware = run["config"], run["hardware"]
+        has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"]
+        same_text = row.quarter or run["paragraphs"] == language.paras
+        if has == wanted and same_text and hardware["dtype"] in row.dtypes and not pairing.has_fixed_sizes(run):
+            found.append(run)
+    return [run for run in found if pairing.departures(run) | {"tflops": row.tflops} == flags]

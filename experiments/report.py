@@ -16,11 +16,12 @@ from statistics import fmean
 
 import answer
 import claims
+import ladder
 import plots
 import published
 import store
-from answer import SOURCE
 from claims import BASELINE, Groups
+from questions import SOURCE
 from store import REAL
 
 from lexicon import arms, checkpoint, cli, pairing
@@ -130,11 +131,12 @@ def name_arms(runs: list[Result]) -> None:
 
 
 def replaces(new: Result, old: Result) -> bool:
-    """Whether today's code makes another dictionary or other tokens of the same text than 0.2.0 did."""
-    if (
-        new["corpus_sha256"] != old["corpus_sha256"]
-        or new["arm"].partition(SOURCE)[2] != old["arm"].partition(SOURCE)[2]
-    ):
+    """Whether today's code makes another dictionary or other tokens of the same text than 0.2.0 did.
+
+    A run with the sampled softmax is in another setting, and replaces none.
+    """
+    same_source = new["arm"].partition(SOURCE)[2] == old["arm"].partition(SOURCE)[2]
+    if new["corpus_sha256"] != old["corpus_sha256"] or not same_source or new["config"].get("negatives"):
         return False
     same_forest = arms.row(new["config"]["arm"]).forest == arms.row(old["config"]["arm"]).forest
     same_size = (
@@ -264,12 +266,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [own + MARKER]
-    for title, header, rows in answer.tables(runs, folder / "ppmd.log"):
+    for title, header, rows in ladder.tables(runs, folder / "seen-once.log") + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
         plots.answer(answer.gains_by_language(runs), page.with_name("answer.png"))
+        plots.ladder(ladder.picture(runs), page.with_name("ladder.png"))
         store.gather(stored, folder, file_name)
         store.gather(audits, folder / "audit", file_name)
     print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")

@@ -42,7 +42,9 @@ def test_products_and_their_gradients_are_torchs_own(seed, calls):
     assert bool(calls) == (m * k * n >= onednn.LEAST)
 
 
-@pytest.mark.parametrize(("name", "avx512", "used"), [("AMD EPYC", 1, True), ("AMD EPYC", 0, False), ("Xeon", 1, False)])
+@pytest.mark.parametrize(
+    ("name", "avx512", "used"), [("AMD EPYC", 1, True), ("AMD EPYC", 0, False), ("Xeon", 1, False)]
+)
 def test_they_stand_in_only_where_they_are_faster_and_only_during_a_run(name, avx512, used, calls, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_features", lambda: {"cpu_name": name, "avx512_f": avx512})
     a = torch.ones(128, 128)

@@ -22,7 +22,7 @@ RELEASES = ROOT / "tests" / "release"
 PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
 RUNS = [(release, name) for release, pins in PINS.items() for name in pins["runs"]]
 SCRIPTS = [(release, name) for release, pins in PINS.items() for name in pins["flags"] if name != "savings"]
-NEW_DEFAULTS = {"compare": {"arms"}, "plan": {"questions", "languages"}}  # the plan's are still all that it has
+NEW_DEFAULTS = {"compare": {"arms"}, "plan": {"questions", "languages"}}  # the plan's still mean all
 ARGUMENTS = {  # a later release may add arguments with defaults after these
     "AffineEmbedding.from_vocab": "tokens forest dim rank mode shuffle_seed derivation verbose",
     "AffineEmbedding.table": "self",

@@ -393,6 +393,9 @@ def test_a_morph_run_of_0_2_0_stands_apart_once_todays_code_has_other_tokens(mak
     report.name_arms([baseline, old, new])
     rows = [row[:2] for row in report.gap_rows([baseline, old, new])]
     assert rows == [["`morph` - `bpe-trained`", "-0.2000"], ["`morph [0.2.0]` - `bpe-trained`", "-0.1000"]]
+    old["arm"], new["config"]["negatives"] = "morph", 1024  # which is another setting
+    report.name_arms([old, new])
+    assert old["arm"] == "morph"
 
 
 @pytest.mark.parametrize(
@@ -437,11 +440,11 @@ def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
         write_lines(Path(f"languages/fi/{name}.txt"), [f"{name} {i}" for i in range(size)])
     asked = []
     monkeypatch.setattr(sweep, "main", asked.append)
-    plan.main(["--corpora=.", "--questions=rungs", "--languages=fi"])
+    plan.main(["--corpora=.", "--questions=rungs", "--languages=fi", "--out=none"])
     cfg = train.configure(cli.split_flags(asked[0], sweep.OWN)[1] + ["--paras=8750"])
     splits = corpus.load(cfg.data, cfg.paras)
     numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
-    assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 2)
+    assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 5)
     assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
 
 
@@ -453,16 +456,16 @@ def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_
     edges = tmp_path / plan.MORPHYNET
     edges.parent.mkdir()
     edges.write_bytes(lzma.compress(b"happy\tunhappy\tJ\tJ\tun\tprefix\n"))
-    flags = [f"--corpora={tmp_path}", "--questions=languages,claims", "--languages=en"]
+    flags = [f"--corpora={tmp_path}", "--questions=languages,claims", "--languages=en", "--out=none"]
     plan.main(flags)
     assert forests.load(tmp_path / "forest_v3.json")["parent"]["unhappy"] == ["pre.un", "happy"]
     plan.main(flags)
-    assert len(asked) == 4
+    assert len(asked) == 16
 
     edges.write_bytes(lzma.compress(b"kind\tunkind\tJ\tJ\tun\tprefix\n"))
     with pytest.raises(cli.InputError, match="was not built from"):
         plan.main(flags)
-    assert len(asked) == 4 and "unhappy" in forests.load(tmp_path / "forest_v3.json")["parent"]
+    assert len(asked) == 16 and "unhappy" in forests.load(tmp_path / "forest_v3.json")["parent"]
 
 
 @pytest.fixture

@@ -1,0 +1,190 @@
+"""What each step of the ladder of arms saves, language by language and over languages.
+
+Characters differ between scripts, so a gain is a share of the baseline's bits. A positive one favours the step.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean, linear_regression, variance
+from typing import NamedTuple
+
+import numpy as np
+from claims import BASELINE
+from questions import DESIGN, PLAN, Language, Row, corpus_of, named, runs_of
+
+from lexicon import pairing, stats
+from lexicon.pairing import Result
+
+Step = tuple[str, str]  # an arm, and the one that it is set against
+Cells = list[str]
+
+STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morph-best", "portable-best")]
+FINER = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]
+SETTINGS = {  # (question, TFLOPs) -> its name
+    ("testaments", 3): "New Testaments at 3 TFLOPs",
+    ("compute", 12): "New Testaments at 12 TFLOPs",
+    ("compute", 25): "New Testaments at 25 TFLOPs",
+    ("bibles", 25): "Whole Bibles at 25 TFLOPs",
+    ("modern", 12): "Modern text at 12 TFLOPs",
+    ("morphology", 25): "7 million characters at 25 TFLOPs",
+}
+RESAMPLES = 10000
+FEWEST_FAMILIES = 5  # to resample, or to leave out in turn
+
+
+class Gain(NamedTuple):
+    language: Language
+    step: Step
+    tflops: float
+    baseline: float  # its bits/char
+    shares: list[float]  # on each seed
+    over_text: float  # half the 95% interval of their mean, as if other blocks of text had been drawn
+    over_seeds: float = math.nan  # likewise, if the setting has any language with two seeds
+
+    @property
+    def share(self) -> float:
+        return fmean(self.shares)
+
+    @property
+    def margin(self) -> float:
+        return math.hypot(self.over_text, self.over_seeds)
+
+
+def paired(runs: list[Result], first: str, second: str) -> list[tuple[Result, Result]]:
+    """The two arms' runs of each seed, in one precision. A seed that is whole in both counts once."""
+    found: dict[int, tuple[Result, Result]] = {}
+    for dtype in sorted({run["hardware"]["dtype"] for run in runs}):
+        own = [run for run in runs if run["hardware"]["dtype"] == dtype]
+        firsts, seconds = pairing.by_seed(own, first), pairing.by_seed(own, second)
+        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(own, first, second)}
+    return [found[seed] for seed in sorted(found)]
+
+
+def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
+    language, own = corpus_of(row, code), runs_of(runs, code, row)
+    pairs = paired(own, *(named(arm, language.source) for arm in step))
+    baselines = [run["bits_per_char"] for run in own if run["arm"] == BASELINE]
+    if not pairs or not baselines:
+        return None
+    baseline = fmean(baselines)
+    shares = [(b["bits_per_char"] - a["bits_per_char"]) / baseline for a, b in pairs]
+    saved = np.mean([np.subtract(b["test_parts"]["block_bits"], a["test_parts"]["block_bits"]) for a, b in pairs], 0)
+    over_text = stats.over_text(saved.tolist(), pairs[0][0]["test_parts"]["block_chars"])
+    return Gain(language, step, row.tflops, baseline, shares, over_text.margin / baseline)
+
+
+def with_seed_noise(gains: list[Gain]) -> list[Gain]:
+    """Two seeds say little about their own spread, so all the languages of a setting pool theirs."""
+    repeated = [gain.shares for gain in gains if len(gain.shares) > 1]
+    if not repeated:
+        return gains
+    freedoms = [len(shares) - 1 for shares in repeated]
+    pooled = stats.Estimate(0, math.sqrt(fmean(map(variance, repeated), freedoms)), sum(freedoms) + 1)
+    return [gain._replace(over_seeds=pooled.margin * math.sqrt(pooled.n / len(gain.shares))) for gain in gains]
+
+
+def gains_of(runs: list[Result], setting: tuple[str, int], step: Step) -> list[Gain]:
+    rows = [row for row in PLAN if (row.question, row.tflops) == setting]
+    found = [gain_of(runs, row, code, step) for row in rows for code in row.languages.split(",")]
+    return with_seed_noise([gain for gain in found if gain])
+
+
+def by_family(gains: Sequence[Gain]) -> list[list[Gain]]:
+    families = defaultdict(list)
+    for gain in gains:
+        families[gain.language.family].append(gain)
+    return list(families.values())
+
+
+def interval_over_families(gains: Sequence[Gain]) -> tuple[float, float] | None:
+    """Of the mean over languages. Related languages are no independent witnesses, so whole families are drawn."""
+    families = by_family(gains)
+    if len(families) < FEWEST_FAMILIES:
+        return None
+    totals, sizes = np.array([(sum(gain.share for gain in own), len(own)) for own in families]).T
+    drawn = np.random.RandomState(0).randint(len(families), size=(RESAMPLES, len(families)))  # never changes
+    low, high = np.percentile(totals[drawn].sum(1) / sizes[drawn].sum(1), [2.5, 97.5])
+    return float(low), float(high)
+
+
+def explained(gains: Sequence[Gain], number: dict[str, float]) -> float:
+    """How much of the squared error a line in a text's number removes, when each family is guessed from the others."""
+    with_line = with_mean = 0.0
+    for family in by_family(gains):
+        others = [gain for gain in gains if gain not in family]
+        shares = [gain.share for gain in others]
+        slope, intercept = linear_regression([number[gain.language.folder] for gain in others], shares)
+        with_line += sum((gain.share - intercept - slope * number[gain.language.folder]) ** 2 for gain in family)
+        with_mean += sum((gain.share - fmean(shares)) ** 2 for gain in family)
+    return 1 - with_line / with_mean
+
+
+# ---- Tables ----
+
+
+def title(step: Step) -> str:
+    return "`{}` over `{}`".format(*step)
+
+
+def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
+    design = [gain for gain in gains if Path(gain.language.folder).name in DESIGN.split(",")]
+    groups = {"all": gains}
+    if 0 < len(design) < len(gains):
+        groups |= {"shaped the design": design, "unseen": [gain for gain in gains if gain not in design]}
+    for group, own in groups.items():
+        bounds = interval_over_families(own)
+        counts = sum(gain.share > 0 for gain in own), sum(gain.share > gain.margin for gain in own)
+        counts_in_words = "{} ({})".format(*counts), f"{sum(-gain.share > gain.margin for gain in own)}"
+        mean = f"{fmean(gain.share for gain in own):+.2%}", "{:+.2%} to {:+.2%}".format(*bounds) if bounds else ""
+        yield [name, title(own[0].step), group, str(len(own)), *mean, *counts_in_words]
+
+
+def cell(gain: Gain | None) -> str:
+    if not gain:
+        return ""
+    margin = "" if math.isnan(gain.margin) else f" ± {gain.margin:.1%}"
+    return f"{gain.share * gain.baseline:+.4f}; {gain.share:+.1%}{margin} ({len(gain.shares)})"
+
+
+def language_rows(steps: list[list[Gain]]) -> Iterator[Cells]:
+    columns = [{gain.language: gain for gain in gains} for gains in steps]
+    for language, gain in columns[0].items():
+        yield [language.name, language.family, f"{gain.baseline:.4f}", *(cell(own.get(language)) for own in columns)]
+
+
+def predictor_rows(name: str, gains: list[Gain], seen_once: dict[str, float]) -> Iterator[Cells]:
+    known = [gain for gain in gains if gain.language.folder in seen_once]
+    if len(by_family(known)) >= FEWEST_FAMILIES:
+        line = linear_regression([seen_once[gain.language.folder] for gain in known], [gain.share for gain in known])
+        words = f"{line.intercept:+.2%} {line.slope:+.2f} x"
+        yield [name, title(known[0].step), str(len(known)), words, f"{explained(known, seen_once):.0%}"]
+
+
+def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list[Cells]]]:
+    """(title, header, rows), as in answer.py."""
+    lines = seen_once_log.read_text(encoding="utf-8-sig").splitlines() if seen_once_log.exists() else []
+    seen_once = {folder: float(share) for share, folder in map(str.split, filter(str.strip, lines))}
+    means: list[Cells] = []
+    predictors: list[Cells] = []
+    of_languages = []
+    for setting, name in SETTINGS.items():
+        steps = [gains for step in STEPS + FINER if (gains := gains_of(runs, setting, step))]
+        for gains in steps:
+            means += mean_rows(name, gains)
+            predictors += predictor_rows(name, gains, seen_once)
+        if steps:
+            header = ", ".join(["language", "family", f"`{BASELINE}`", *(title(gains[0].step) for gains in steps)])
+            of_languages.append((name, header, list(language_rows(steps))))
+    of_means = "setting, step, group, languages, saved, 95% over families, gain (clearly), clearly lose"
+    of_predictors = "setting, step, languages, saved where x of the words are seen once, squared error removed"
+    return [
+        ("The ladder over languages", of_means, means),
+        ("Do the words seen once predict a gain?", of_predictors, predictors),
+        *of_languages,
+    ]
+
+
+def picture(runs: list[Result]) -> list[Gain]:
+    return [gain for step in STEPS for setting in list(SETTINGS)[:2] for gain in gains_of(runs, setting, step)]
