@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from claims import BASELINE
-from questions import DESIGN, PLAN, Language, Row, corpus_of, named, runs_of
+from questions import DESIGN, PLAN, TEXTS, Language, Row, corpus_of, named, runs_of
 
 from lexicon import pairing, stats
 from lexicon.pairing import Result
@@ -30,6 +30,7 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("modern", 12): "Modern text at 12 TFLOPs",
     ("morphology", 25): "7 million characters at 25 TFLOPs",
 }
+SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}
 RESAMPLES = 10000
 FEWEST_FAMILIES = 5  # to resample, or to leave out in turn
 
@@ -129,7 +130,7 @@ def title(step: Step) -> str:
 
 
 def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
-    design = [gain for gain in gains if Path(gain.language.folder).name in DESIGN.split(",")]
+    design = [gain for gain in gains if gain.language.name in SHAPED_THE_DESIGN]
     groups = {"all": gains}
     if 0 < len(design) < len(gains):
         groups |= {"shaped the design": design, "unseen": [gain for gain in gains if gain not in design]}

@@ -143,7 +143,7 @@ def test_more_languages_of_the_same_families_do_not_narrow_the_interval():
 
 
 def test_the_languages_that_shaped_the_design_are_given_apart():
-    gains = [gain("a", 0.08, "fi"), gain("a", 0.005, "et"), gain("b", -0.025, "eu")]
+    gains = [gain("a", 0.08, "Finnish"), gain("a", 0.005, "Estonian"), gain("b", -0.025, "Basque")]
     assert [row[2:] for row in ladder.mean_rows("", gains)] == [
         ["all", "3", "+2.00%", "", "2 (1)", "1"],
         ["shaped the design", "1", "+8.00%", "", "1 (1)", "0"],
