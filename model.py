@@ -666,7 +666,7 @@ def attend_in_the_open(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """[B, heads, T, n], as three steps in bf16."""
     queries, keys, values = (x.bfloat16().flatten(0, 1) for x in (q, k, v))
     scores = torch.baddbmm(mask.bfloat16(), queries, keys.mT, alpha=q.shape[-1] ** -0.5)
-    return (scores.softmax(-1) @ values).view(q.shape)
+    return (scores.softmax(-1) @ values).unflatten(0, q.shape[:2])
 
 
 def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
