@@ -136,10 +136,10 @@ def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
         groups |= {"shaped the design": design, "unseen": [gain for gain in gains if gain not in design]}
     for group, own in groups.items():
         bounds = interval_over_families(own)
-        counts = sum(gain.share > 0 for gain in own), sum(gain.share > gain.margin for gain in own)
-        counts_in_words = "{} ({})".format(*counts), f"{sum(-gain.share > gain.margin for gain in own)}"
         mean = f"{fmean(gain.share for gain in own):+.2%}", "{:+.2%} to {:+.2%}".format(*bounds) if bounds else ""
-        yield [name, title(own[0].step), group, str(len(own)), *mean, *counts_in_words]
+        clear = [str(sum(sign * gain.share > gain.margin for gain in own)) for sign in (1, -1)]
+        counts = [str(sum(gain.share > 0 for gain in own)), *(["", ""] if math.isnan(own[0].margin) else clear)]
+        yield [name, title(own[0].step), group, str(len(own)), *mean, *counts]
 
 
 def cell(gain: Gain | None) -> str:
@@ -178,7 +178,7 @@ def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list
         if steps:
             header = ", ".join(["language", "family", f"`{BASELINE}`", *(title(gains[0].step) for gains in steps)])
             of_languages.append((name, header, list(language_rows(steps))))
-    of_means = "setting, step, group, languages, saved, 95% over families, gain (clearly), clearly lose"
+    of_means = "setting, step, group, languages, saved, 95% over families, gain, clearly gain, clearly lose"
     of_predictors = "setting, step, languages, saved where x of the words are seen once, squared error removed"
     return [
         ("The ladder over languages", of_means, means),

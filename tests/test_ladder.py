@@ -145,10 +145,12 @@ def test_more_languages_of_the_same_families_do_not_narrow_the_interval():
 def test_the_languages_that_shaped_the_design_are_given_apart():
     gains = [gain("a", 0.08, "Finnish"), gain("a", 0.005, "Estonian"), gain("b", -0.025, "Basque")]
     assert [row[2:] for row in ladder.mean_rows("", gains)] == [
-        ["all", "3", "+2.00%", "", "2 (1)", "1"],
-        ["shaped the design", "1", "+8.00%", "", "1 (1)", "0"],
-        ["unseen", "2", "-1.00%", "", "1 (0)", "1"],
+        ["all", "3", "+2.00%", "", "2", "1", "1"],
+        ["shaped the design", "1", "+8.00%", "", "1", "1", "0"],
+        ["unseen", "2", "-1.00%", "", "1", "0", "1"],
     ]
+    (row,) = ladder.mean_rows("", [gains[0]._replace(over_seeds=math.nan)])
+    assert row[-3:] == ["1", "", ""]  # one seed says nothing of what is clear
 
 
 def test_a_number_gets_no_credit_for_telling_a_family_that_it_was_fitted_on():
