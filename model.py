@@ -648,12 +648,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention: [B, T, heads, d / heads] -> [B, T, d]."""
     length, dtype = q.shape[1], product_dtype(q)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    in_the_open = q.is_cpu and dtype == torch.bfloat16  # where torch's fused kernel is slower than its products
-    if not in_the_open and (not q.is_cpu or length <= BAND):
+    unfused = q.is_cpu and dtype == torch.bfloat16  # where torch's fused kernel is the slower way
+    if not unfused and (not q.is_cpu or length <= BAND):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
     # On a CPU that kernel also computes much of the future before it masks it, so a band of queries gets no later keys.
-    kernel = attend_in_the_open if in_the_open else F.scaled_dot_product_attention
+    kernel = attend_unfused if unfused else F.scaled_dot_product_attention
     mask = q.new_full((length, length), -math.inf).triu(1)
     bands = []
     for start in range(0, length, BAND):
@@ -662,8 +662,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(bands, 1).flatten(2)
 
 
-def attend_in_the_open(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """[B, heads, T, n], as three steps in bf16."""
+def attend_unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """[B, heads, T, n], as a product, a softmax and a product, in bf16."""
     queries, keys, values = (x.bfloat16().flatten(0, 1) for x in (q, k, v))
     scores = torch.baddbmm(mask.bfloat16(), queries, keys.mT, alpha=q.shape[-1] ** -0.5)
     return (scores.softmax(-1) @ values).unflatten(0, q.shape[:2])

@@ -21,7 +21,7 @@ Step = tuple[str, str]  # an arm, and the one that it is set against
 Cells = list[str]
 
 STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morph-best", "portable-best")]
-FINER = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]
+OTHER_STEPS = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]  # not pictured
 SETTINGS = {  # (question, TFLOPs) -> its name
     ("testaments", 3): "New Testaments at 3 TFLOPs",
     ("compute", 12): "New Testaments at 12 TFLOPs",
@@ -30,6 +30,7 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("modern", 12): "Modern text at 12 TFLOPs",
     ("morphology", 25): "7 million characters at 25 TFLOPs",
 }
+PICTURED = ("testaments", 3), ("compute", 12)  # the settings that have all 40 languages
 SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}
 RESAMPLES = 10000
 FEWEST_FAMILIES = 5  # to resample, or to leave out in turn
@@ -83,7 +84,8 @@ def with_seed_noise(gains: list[Gain]) -> list[Gain]:
         return gains
     freedoms = [len(shares) - 1 for shares in repeated]
     pooled = stats.Estimate(0, math.sqrt(fmean(map(variance, repeated), freedoms)), sum(freedoms) + 1)
-    return [gain._replace(over_seeds=pooled.margin * math.sqrt(pooled.n / len(gain.shares))) for gain in gains]
+    of_one_seed = pooled.margin * math.sqrt(pooled.n)  # Student's t times the pooled deviation
+    return [gain._replace(over_seeds=of_one_seed / math.sqrt(len(gain.shares))) for gain in gains]
 
 
 def gains_of(runs: list[Result], setting: tuple[str, int], step: Step) -> list[Gain]:
@@ -171,7 +173,7 @@ def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list
     predictors: list[Cells] = []
     of_languages = []
     for setting, name in SETTINGS.items():
-        steps = [gains for step in STEPS + FINER if (gains := gains_of(runs, setting, step))]
+        steps = [gains for step in STEPS + OTHER_STEPS if (gains := gains_of(runs, setting, step))]
         for gains in steps:
             means += mean_rows(name, gains)
             predictors += predictor_rows(name, gains, seen_once)
@@ -188,4 +190,4 @@ def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list
 
 
 def picture(runs: list[Result]) -> list[Gain]:
-    return [gain for step in STEPS for setting in list(SETTINGS)[:2] for gain in gains_of(runs, setting, step)]
+    return [gain for step in STEPS for setting in PICTURED for gain in gains_of(runs, setting, step)]

@@ -1,4 +1,4 @@
-"""Products in fp32 through oneDNN. torch gives them to MKL, which uses no AVX-512 on AMD's CPUs and is half as fast."""
+"""Products in fp32 through oneDNN. torch gives them to MKL, which is half as fast on AMD's CPUs with AVX-512."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -368,3 +368,11 @@ def test_the_manuals_snippet_saves_a_folder_that_loads(prose):
 def test_a_word_seen_once_is_spelled_however_many_tokens_are_allowed(cuts, prose):
     tokenizer = lexicon.train_tokenizer([*prose[:200], "a zyzzyva, a quokka and a quokka"], 50000, cuts=cuts)
     assert len(tokenizer.encode("zyzzyva").ids) > 2 >= len(tokenizer.encode("quokka").ids)
+
+
+def test_a_part_that_no_whole_word_uses_is_no_piece():
+    """`walking` is cut, but the uncut `walk` and `ing` spell it more cheaply."""
+    words = Counter({"walking": 2, "walk": 900, "ing": 900})
+    parts = Counter({"wal": 2, "king": 2, "walk": 900, "ing": 900})
+    assert "king" in portable.learn_pieces(parts, 300)
+    assert set(portable.learn_pieces(words, 300, parts)) == {"walk", "ing"}
