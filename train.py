@@ -265,6 +265,9 @@ def prepare(cfg: Config, arm: Arm, splits: corpus.Splits) -> Data:
         data = dataset.cached(arm.tokenizer, [cfg.vocab, arm.file.digest], make, splits, forest, cache)
     else:
         data = dataset.tokenize(arm.tokenizer, splits, cfg.vocab, forest, cfg.seed, cache)
+        if (size := config.vocab_without_rare(cfg, data)) < data.tokenizer.vocab_size:
+            cfg.vocab = size
+            data = dataset.tokenize(arm.tokenizer, splits, size, forest, cfg.seed, cache)
     config.choose_decay(cfg, data)
     return data
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lexicon import arms, checkpoint, cli, fitting, optim, presets, runs
+from lexicon import arms, bpe, checkpoint, cli, fitting, optim, presets, runs
 from lexicon.cli import Config, require
 from lexicon.corpus import Text
 from lexicon.dataset import Data
@@ -70,8 +70,17 @@ def vocab_by_rule(cfg: Config, chars: int) -> int:
     return presets.vocab_for(sizes, chars, budget, passes)
 
 
+def vocab_without_rare(cfg: Config, data: Data) -> int:
+    """The rule knows only a text's length. If it has few words, a BPE of that size ends in rare merges."""
+    text = data.splits["train"]
+    by_rule = not cfg.resume and "vocab" in cfg.from_text and not tuned_on(cfg, text)
+    if by_rule and data.tokenizer.kind == "bpe-trained":
+        return bpe.size_without_rare(data.tokenizer, text, sizes_of(cfg).fewest_uses)
+    return data.tokenizer.vocab_size
+
+
 def choose_decay(cfg: Config, data: Data) -> None:
-    """Likewise. It depends on the passes, and so on the tokens."""
+    """As `choose_vocab`. It depends on the passes, and so on the tokens."""
     if not cfg.resume and "weight_decay" in cfg.from_text:
         n_tokens = len(data.streams["train"])
         passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, n_tokens)

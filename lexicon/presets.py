@@ -93,9 +93,10 @@ CHARS_PER_TFLOP = 0.5e6  # about what one pass reads. Text that the budget does 
 class Sizes(NamedTuple):
     vocab: float  # on a million characters
     decay: float  # times the steps of a pass, in a run of one pass
+    fewest_uses: int = 2  # of a BPE's last merge. The other tokenizers stop at 2 by themselves
 
 
-FREE, SHARED, WORDS = Sizes(5000, 18), Sizes(7500, 22), Sizes(10000, 18)
+FREE, SHARED, WORDS = Sizes(5000, 18, fewest_uses=4), Sizes(7500, 22), Sizes(10000, 18)
 
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float | None, passes: float = 1) -> int:

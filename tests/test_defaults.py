@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import report
 import store
-from conftest import interrupted, result_in, write_lines
+from conftest import SHARED, interrupted, result_in, write_lines
 
-from lexicon import arms, cli, compare, config, corpus, optim, pairing, presets, train, tuning
+from lexicon import arms, bpe, cli, compare, config, corpus, fitting, optim, pairing, presets, train, tuning
 
 QUICK = ["--preset=small", "--device=cpu", "--dtype=fp32", "--n_layer=1", "--steps=3"]
+FEW_WORDS = "mi", "vi"  # the New Testaments that cannot fill the rule's vocabulary
 
 
 def settled(data, *flags):
@@ -61,6 +62,40 @@ def test_many_passes_get_fewer_tokens_however_the_length_is_given():
     assert 5000 > vocab("--tflops=12") > vocab("--tflops=25") > vocab("--passes=50") == vocab("--steps=99999") > 1000
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_bpe_stops_before_the_merges_of_words_that_are_too_rare(seed):
+    rng = random.Random(seed)
+    counts = {letter: rng.randint(1, 9) for letter in "abcdefghijklmnopqrstuvwxyz"}
+    paragraphs = [letter * 2 for letter, n in counts.items() for _ in range(n)]  # each word is one merge
+    rng.shuffle(paragraphs)
+    fitted = fitting.fit("bpe-trained", paragraphs, 1000)
+    for fewest in range(1, 11):
+        assert bpe.size_without_rare(fitted, paragraphs, fewest) == 257 + sum(n >= fewest for n in counts.values())
+
+
+def test_a_text_with_few_words_gets_no_tokens_for_its_rare_ones_unless_they_are_asked_for():
+    words = ["aa"] * 400 + ["bb"] * 4 + ["cc"] * 3 + ["dd"] * 2 + ["ee"]
+    Path("few").mkdir()
+    for name, lines in ("train", words), ("valid", ["ab"]), ("test", ["ba"]):
+        write_lines(Path(f"few/{name}.txt"), lines)
+
+    def merges(*flags):
+        data = train.load_data(train.configure(["--preset=small", "--data=few", *flags]))
+        return b" ".join(data.tokenizer.pieces[256:])
+
+    assert merges("--arm=bpe-trained") == b"aa bb" and merges("--arm=best-nodict") == b"aa bb cc dd"
+    assert merges("--arm=bpe-trained", "--vocab=500") == b"aa bb cc dd ee"
+
+
+@pytest.mark.skipif(not (SHARED / "parallel").exists(), reason="needs the corpora")
+def test_the_stored_baselines_of_the_texts_with_few_words_have_todays_vocabulary():
+    stored = [run.result for run in store.read(store.REAL) + store.read(store.REAL / "tuning", store.as_json)]
+    for code in FEW_WORDS:
+        names = f"{code}-bpe-trained-small-6708-tf3-", f"check-{code}-3-bpe-trained-default"
+        sizes = {run["vocab_size"] for run in stored if run["name"].startswith(names)}
+        assert sizes == {settled(SHARED / "parallel" / code, "--arm=bpe-trained", "--tflops=3").vocab}
+
+
 def test_more_passes_and_less_text_get_more_decay(data):
     def decay(*flags):
         return settled(data, "--arm=bpe-trained", "--vocab=700", "--batch_size=2", *flags).weight_decay
@@ -97,7 +132,7 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
         (default,) = (trial for trial in trials if trial["name"].endswith("-default"))
         cfg, chars, sizes = cli.Config(**default["config"]), default["train_chars"], arms.sizes_of(default["arm"])
         passes = optim.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
-        assert config.vocab_by_rule(cfg, chars) == cfg.vocab, name
+        assert config.vocab_by_rule(cfg, chars) == cfg.vocab or cfg.language in FEW_WORDS, name
         assert presets.decay_for(sizes, default["train_tokens"] / 2048, passes) == cfg.weight_decay, name
         scores = [trial["valid"]["bits_per_char"] for trial in trials]
         assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name
