@@ -1,4 +1,4 @@
-"""The report's first tables: what the stored runs say to each question of questions.py."""
+"""What the stored runs say to those questions of questions.py that ladder.py does not answer."""
 
 import re
 from collections.abc import Iterator
@@ -16,14 +16,7 @@ from lexicon.pairing import Result
 from lexicon.stats import Estimate
 
 BEST = "morph-best"
-METHODS = {  # the bars of the README's plot
-    "best-nodict": "BPE tokens that share their spelling (best-nodict)",
-    "best": "BPE tokens that share their spelling and their roots (best)",
-    "portable-best": "portable tokens that share their spelling (portable-best)",
-    "morph": "lemmas and operators as tokens (morph)",
-    BEST: "lemmas and operators that share their spelling (morph-best)",
-}
-OF_LANGUAGES = [arm for arm in METHODS if arm != "portable-best"]  # which has tables of its own
+OF_LANGUAGES = "best-nodict", "best", "morph", BEST
 STEPS = {  # from the baseline to the best arm: each arm, and what it adds to the one before
     "best-nodict": "sharing spelling",
     "morph-nodict": "the capital's operator",
@@ -40,7 +33,6 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("unigram", BASELINE, "pieces learned from the text alone, against BPE"),
     ("morfessor", BASELINE, "morphs learned from the text alone, against BPE"),
 ]
-PORTABLE = [("portable-best", BASELINE), ("portable-cuts", "portable-best")]
 RARE = "under 100 times"  # how often a word is seen in training, as lexicon/parts.py names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
@@ -55,17 +47,6 @@ def with_seeds(found: Estimate | None) -> str:
     return f"{found} ({found.n})" if found else "not run"
 
 
-def gains_by_language(runs: list[Result]) -> dict[str, dict[str, Estimate]]:
-    """Those that have an interval."""
-    found: dict[str, dict[str, Estimate]] = {}
-    for code, language in LANGUAGES.items():
-        for arm, words in METHODS.items():
-            row = rows_of("portable" if arm == "portable-best" else "languages", code)[0]
-            if (own := gap(runs_of(runs, code, row), arm, BASELINE, language.source)) and own.n > 1:
-                found.setdefault(language.name, {})[words] = own
-    return found
-
-
 def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
     logged = PPMD.findall(ppmd_log.read_text(encoding="utf-8")) if ppmd_log.exists() else []
     ppmd = {(Path(data).name, paras): score for data, paras, score in logged}
@@ -75,32 +56,6 @@ def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
             compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
             gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in OF_LANGUAGES]
             yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
-
-
-def portable_cells(runs: list[Result]) -> Cells:
-    scores = [run["bits_per_char"] for run in pairing.by_seed(runs, BASELINE).values()]
-    return [f"{fmean(scores):.4f}", *(with_seeds(gap(runs, *pair, "")) for pair in PORTABLE)] if scores else []
-
-
-def portable(runs: list[Result]) -> Iterator[Cells]:
-    for code, language in LANGUAGES.items():
-        if cells := portable_cells(runs_of(runs, code, rows_of("portable", code)[0])):
-            yield [language.name, *cells]
-
-
-def parallel(runs: list[Result]) -> Iterator[Cells]:
-    """The last row is the mean of the languages, over the seeds that all have."""
-    texts = {code: runs_of(runs, code, rows_of("parallel", code)[0]) for code in DESIGN.split(",")}
-    for code, own in texts.items():
-        if cells := portable_cells(own):
-            yield [code, *cells]
-    means = []
-    for pair in PORTABLE:
-        gaps = [pairing.differences(own, *pair) for own in texts.values()]
-        seeds = sorted(set.intersection(*map(set, gaps)))
-        means.append(stats.estimate(fmean(own[seed] for own in gaps) for seed in seeds) if seeds else None)
-    if any(means):
-        yield ["mean", "", *map(with_seeds, means)]
 
 
 def sampling(runs: list[Result]) -> Iterator[Cells]:
@@ -177,26 +132,28 @@ def parts(runs: list[Result]) -> Iterator[Cells]:
 
 def rungs(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
-        for row in sorted(rows_of("languages", code) + rows_of("rungs", code), key=lambda row: row.tflops):
+        for row in rows_of("languages", code) + rows_of("rungs", code):
             own = runs_of(runs, code, row)
             if found := gap(own, BEST, BASELINE, language.source):
                 yield [language.name, f"{own[0]['paragraphs']:,}", f"{row.tflops:g}", with_seeds(found)]
 
 
 def worth(runs: list[Result]) -> Iterator[Cells]:
-    """On the seeds that have every budget. Nothing is read off beyond the baseline's measured points."""
+    """The compute at which the baseline reaches an arm. Nothing is read off beyond the baseline's two budgets."""
     for code, language in LANGUAGES.items():
-        rows = rows_of("languages", code) + rows_of("worth", code)
-        baselines = {row.tflops / rows[0].tflops: pairing.by_seed(runs_of(runs, code, row), BASELINE) for row in rows}
-        best = pairing.by_seed(runs_of(runs, code), named(BEST, language.source))
-        seeds = set(best).intersection(*baselines.values())
-        if seeds and len(rows) > 1:
-            score = fmean(best[seed]["bits_per_char"] for seed in seeds)
-            curve = {times: fmean(own[seed]["bits_per_char"] for seed in seeds) for times, own in baselines.items()}
-            times = stats.compute_to_reach(score, curve)
-            words = f"{times:.1f}x" if times else "under 1x" if score > curve[1] else f"over {max(curve):g}x"
-            points = "; ".join(f"{times:g}x: {figure:.4f}" for times, figure in curve.items())
-            yield [language.name, f"{score:.4f}", points, words, str(len(seeds))]
+        for more in rows_of("worth", code):
+            usual = rows_of("morphology", code)[0]._replace(dtypes=more.dtypes)
+            own, times = runs_of(runs, code, usual), more.tflops / usual.tflops
+            baselines = {1: pairing.by_seed(own, BASELINE), times: pairing.by_seed(runs_of(runs, code, more), BASELINE)}
+            for arm in "portable-best", BEST:
+                of_arm = pairing.by_seed(own, named(arm, language.source))
+                if seeds := set(of_arm).intersection(*baselines.values()):
+                    score = fmean(of_arm[seed]["bits_per_char"] for seed in seeds)
+                    curve = {x: fmean(at[seed]["bits_per_char"] for seed in seeds) for x, at in baselines.items()}
+                    found = stats.compute_to_reach(score, curve)
+                    words = f"{found:.1f}x" if found else "under 1x" if score > curve[1] else f"over {times:g}x"
+                    points = "; ".join(f"{x:g}x: {figure:.4f}" for x, figure in curve.items())
+                    yield [language.name, f"`{arm}`", f"{score:.4f}", points, words, str(len(seeds))]
 
 
 def accuracy(files: dict[str, Any], names: list[str]) -> float:
@@ -232,10 +189,7 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
     of_parts = "language, validation bits/char, training tokens, "
     of_parts += "rare words' share of the baseline's bits, their share of the gain"
     of_sources = f"language, arm, source, cost, the arm - `{BASELINE}`, gain kept"
-    of_portable = ", ".join(f"`{first}` - `{second}`" for first, second in PORTABLE)
     return [
-        ("The portable tokenizer", f"language, `{BASELINE}`, {of_portable}", list(portable(runs))),
-        ("The portable tokenizer on little text", f"language, `{BASELINE}`, {of_portable}", list(parallel(runs))),
         ("What the sampled softmax costs", "TFLOPs, arm, sampled - full, pairs of runs", list(sampling(runs))),
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
@@ -243,6 +197,6 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
         ("Each step's share of the gain", f"language, {', '.join(STEPS.values())}, seeds", list(steps(runs))),
         ("Does the analyser matter?", of_sources, list(sources(runs))),
         ("Does it last?", f"language, paragraphs, TFLOPs, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
-        ("What is it worth?", f"language, `{BEST}`, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),
+        ("What is it worth?", f"language, arm, bits/char, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),
         ("Does it teach grammar?", f"language, part, pairs, `{BASELINE}` %, `{BEST}` %, gain", list(grammar(runs))),
     ]

@@ -28,7 +28,9 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("compute", 25): "New Testaments at 25 TFLOPs",
     ("bibles", 25): "Whole Bibles at 25 TFLOPs",
     ("modern", 12): "Modern text at 12 TFLOPs",
+    ("quarters", 6.25): "2 million characters at 6.25 TFLOPs",
     ("morphology", 25): "7 million characters at 25 TFLOPs",
+    ("worth", 100): "7 million characters at 100 TFLOPs",
 }
 PICTURED = ("testaments", 3), ("compute", 12)  # the settings that have all 40 languages
 SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}
@@ -54,19 +56,20 @@ class Gain(NamedTuple):
         return math.hypot(self.over_text, self.over_seeds)
 
 
-def paired(runs: list[Result], first: str, second: str) -> list[tuple[Result, Result]]:
+def paired(runs: list[Result], first: str, second: str, tuned: str) -> list[tuple[Result, Result]]:
     """The two arms' runs of each seed, in one precision. A seed that is whole in both counts once."""
     found: dict[int, tuple[Result, Result]] = {}
     for dtype in sorted({run["hardware"]["dtype"] for run in runs}):
         own = [run for run in runs if run["hardware"]["dtype"] == dtype]
         firsts, seconds = pairing.by_seed(own, first), pairing.by_seed(own, second)
-        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(own, first, second)}
+        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(own, first, second, tuned)}
     return [found[seed] for seed in sorted(found)]
 
 
 def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     language, own = corpus_of(row, code), runs_of(runs, code, row)
-    pairs = paired(own, *(named(arm, language.source) for arm in step))
+    first, second = (named(arm, language.source) for arm in step)
+    pairs = paired(own, first, second, row.tuned)
     baselines = [run["bits_per_char"] for run in own if run["arm"] == BASELINE]
     if not pairs or not baselines:
         return None
@@ -88,7 +91,7 @@ def with_seed_noise(gains: list[Gain]) -> list[Gain]:
     return [gain._replace(over_seeds=of_one_seed / math.sqrt(len(gain.shares))) for gain in gains]
 
 
-def gains_of(runs: list[Result], setting: tuple[str, int], step: Step) -> list[Gain]:
+def gains_of(runs: list[Result], setting: tuple[str, float], step: Step) -> list[Gain]:
     rows = [row for row in PLAN if (row.question, row.tflops) == setting]
     found = [gain_of(runs, row, code, step) for row in rows for code in row.languages.split(",")]
     return with_seed_noise([gain for gain in found if gain])

@@ -3,16 +3,20 @@
     python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
 
 PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values. Each
-question goes through all its languages on one seed before the next, so a part of the plan is already an answer.
+question goes through all its languages on one seed before the next, so a part of the plan is already an answer. A
+question that tunes a flag has its trials first.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import report
 import store
 import sweep
+import trials
 from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of
 
 from lexicon import cli, corpus, english, forests, hardware, wordlists
@@ -58,6 +62,7 @@ class Missing(NamedTuple):
     seed: int
     dtype: str
     arms: list[str]
+    value: float | None = None  # of the row's tuned flag
 
 
 def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> Iterator[Missing]:
@@ -76,6 +81,21 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
                 yield Missing(row, code, seed, dtype, lacks[dtype])
 
 
+def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[Missing]:
+    for code, value in product(codes, row.values):
+        if lacks := [arm for arm in arms_of(row, code) if value not in trials.scores(tried, row, code, arm)]:
+            yield Missing(row, code, trials.SEED, trials.DTYPE, lacks, value)
+
+
+def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:
+    """A sweep gives a flag to all its arms, so arms whose trials chose different values are swept apart."""
+    for own in wanted:
+        arms_with = defaultdict(list)
+        for arm in own.arms:
+            arms_with[trials.best_value(tried, own.row, own.code, arm) if own.row.tuned else None].append(arm)
+        yield from (own._replace(arms=names, value=value) for value, names in arms_with.items())
+
+
 def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
     """Those of its sweep."""
     row, language = wanted.row, corpus_of(wanted.row, wanted.code)
@@ -83,13 +103,17 @@ def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
     if row.quarter:
         whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
         paras = write_quarter(whole, paras, data)
-    if any(ARMS[arm].forest == "v3" for arm in wanted.arms):
-        write_forest_v3(Path(cfg.corpora, MORPHYNET))
     flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
     flags += ["--preset=small", f"--tflops={row.tflops}", "--device=cpu", f"--dtype={wanted.dtype}"]
     flags += ["--negatives=0"] if row.full_softmax else []
+    flags += [f"--{row.tuned}={wanted.value}"] if row.tuned else []
     flags += [f"--pairs={Path(cfg.corpora, language.pairs)}"] if row.question == "grammar" else []
+    flags += [f"--jobs={cfg.jobs}", f"--runs={cfg.runs}"]
     return [*flags, f"--arms={','.join(wanted.arms)}", f"--first_seed={wanted.seed}", "--seeds=1"]
+
+
+def results_in(folder: Path) -> list[Result]:
+    return [run.result for run in store.read(folder)]
 
 
 def chosen(flag: str, given: str, known: list[str]) -> list[str]:
@@ -103,17 +127,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     asked = chosen("questions", cfg.questions, [row.question for row in PLAN])
     codes = chosen("languages", cfg.languages, [code for row in PLAN for code in row.languages.split(",")])
-    stored = [dict(run.result) for run in store.read(Path(cfg.out or store.REAL))]
+    folder = Path(cfg.out or store.REAL)
+    stored, tried = results_in(folder), results_in(folder / trials.FOLDER)
     report.name_arms(stored)
     fastest = "bf16" if hardware.has_bf16(hardware.pick_device("cpu")) else "fp32"
-    wanted: list[Missing] = []
+    work = []  # of each row: its missing trials, and its missing runs
     for row in PLAN:
         if row.question in asked:
-            wanted += missing(row, [code for code in row.languages.split(",") if code in codes], stored, fastest)
-    print(f"{sum(len(own.arms) for own in wanted)} runs are missing")
-    planned = [flags_of(own, cfg) for own in wanted]  # writes the quarters and the forest, so errors come first
-    for flags in planned:
-        sweep.main([*flags, f"--jobs={cfg.jobs}", f"--out={cfg.out}", f"--runs={cfg.runs}"])
+            its_codes = [code for code in row.languages.split(",") if code in codes]
+            work.append((list(missing_trials(row, its_codes, tried)), list(missing(row, its_codes, stored, fastest))))
+    names = [arm for untried, wanted in work for own in untried + wanted for arm in own.arms]
+    print(f"{len(names)} runs are missing")
+    if any(ARMS[arm].forest == "v3" for arm in names):
+        write_forest_v3(Path(cfg.corpora, MORPHYNET))  # before any run, since it may refuse
+
+    for untried, wanted in work:
+        for own in untried:
+            sweep.main([*flags_of(own, cfg), f"--out={folder / trials.FOLDER}"])
+        for own in with_best_values(wanted, results_in(folder / trials.FOLDER)):
+            sweep.main([*flags_of(own, cfg), f"--out={cfg.out}"])
 
 
 if __name__ == "__main__":

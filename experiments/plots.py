@@ -81,25 +81,3 @@ def ladder(gains: "list[Gain]", path: Path) -> None:
     right.tick_params(right=False, labelcolor="0.4")
     figure.supxlabel("% of the baseline's bits saved, with 95% intervals over the text and the seeds", fontsize=10)
     save(panels[0], path)
-
-
-def answer(gaps: dict[str, dict[str, Estimate]], path: Path) -> None:
-    """The README's plot: for each language, a bar for each method with what it saves over the baseline."""
-    methods = list(dict.fromkeys(method for own in gaps.values() for method in own))
-    axes = blank(1.6 + 0.3 * sum(len(own) + 0.6 for own in gaps.values()))
-    place, middles, named = 0.0, [], set()
-    for own in gaps.values():
-        middles.append(place + (len(own) - 1) / 2)
-        for method, gap in own.items():
-            label = "" if method in named else method
-            axes.barh(place, -gap.mean, 0.9, xerr=gap.margin, color=f"C{methods.index(method)}", capsize=3, label=label)
-            named.add(method)
-            place += 1
-        place += 0.6
-    axes.axvline(0, color="black", linewidth=1)
-    axes.set_yticks(middles, list(gaps))
-    axes.invert_yaxis()
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(left=False)
-    axes.set(xlabel="bits per character saved over a tuned BPE, with 95% intervals over seeds")
-    save(axes, path)

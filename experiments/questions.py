@@ -29,6 +29,8 @@ class Row(NamedTuple):
     folder: str = ""  # of another corpus, which has a folder for each language
     full_softmax: bool = False
     dtypes: tuple[str, ...] = ("fp32",)  # the precisions that count. The arms of one seed always share theirs
+    tuned: str = ""  # a flag that each arm has at the best of these values; see trials.py
+    values: tuple[float, ...] = ()
 
 
 def read_texts() -> dict[str, dict[str, dict[str, str]]]:
@@ -61,12 +63,9 @@ WITH_FULL_SOFTMAX = [  # a rung's budget is in proportion to its text
     Row("controls", "fi,ru,de,en", "morph-nodict", 3),
     Row("controls", "fi,ru", "morph-shuf,unigram,morfessor", 3),
     Row("controls", "fi,ru", "morph,morph-best", 3, source="simplemma"),
-    Row("rungs", "fi,ru,en", BOTH, 3, tflops=6.25, quarter=True),
     Row("rungs", "fi", BOTH, 2, tflops=42, paras=57505),
     Row("rungs", "ru", BOTH, 2, tflops=46, paras=56517),
     Row("rungs", "en", BOTH, 2, tflops=100, paras=40000),
-    Row("worth", "fi,ru", "bpe-trained", 2, tflops=50),
-    Row("worth", "fi,ru", "bpe-trained", 2, tflops=100),
     Row("claims", "en", "free,affine,shufroot,translate,linear,lex-v6,lex-v3", 3),
 ]
 FORTY = Row("testaments", ",".join(TEXTS["parallel"]), LADDER, 2, tflops=3, paras=VERSES, folder="parallel")
@@ -77,6 +76,7 @@ OF_THE_LADDER = [
     Row("bibles", ",".join(TEXTS["parallel-full"]), LADDER, 2, paras=ALL_VERSES, folder="parallel-full"),
     *(Row("modern", code, LADDER, 3, tflops=12, paras=paras, folder="modern") for code, paras in MODERN.items()),
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
+    Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
@@ -84,6 +84,7 @@ PLAN = [
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
+    Row("worth", "fi,ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),  # in fp32, as those at 25
 ]
 
 
@@ -115,7 +116,8 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
     row = row or rows_of("languages", code)[0]
     language = corpus_of(row, code)
     wanted = "small", Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops, "cpu"
-    flags = {"tflops": row.tflops} | ({"negatives": 0} if row.full_softmax else {})
+    free = dict.fromkeys(["tflops", row.tuned])  # the flags that may depart from the preset
+    flags = free | ({"negatives": 0} if row.full_softmax else {})
     found = []
     for run in runs:
         config, hardware = run["config"], run["hardware"]
@@ -123,4 +125,4 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
         same_text = row.quarter or run["paragraphs"] == language.paras
         if has == wanted and same_text and hardware["dtype"] in row.dtypes and not pairing.has_fixed_sizes(run):
             found.append(run)
-    return [run for run in found if pairing.departures(run) | {"tflops": row.tflops} == flags]
+    return [run for run in found if pairing.departures(run) | free == flags]

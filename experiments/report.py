@@ -20,6 +20,7 @@ import ladder
 import plots
 import published
 import store
+import trials
 from claims import BASELINE, Groups
 from questions import SOURCE
 from store import REAL
@@ -63,8 +64,7 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph", "morph-shuf"),
     ("morph-best", "morph"),
     ("portable", BASELINE),
-    *answer.PORTABLE,
-    ("morph-best", "portable-best"),
+    *ladder.STEPS,
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]
@@ -255,6 +255,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     stored = store.read(folder)
     audits = [record for place in (folder, folder / "runs") for record in store.read(place / "audit", store.as_json)]
+    tried = store.read(folder / trials.FOLDER)
     runs = [dict(run.result) for run in stored]
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
@@ -266,15 +267,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [own + MARKER]
-    for title, header, rows in ladder.tables(runs, folder / "seen-once.log") + answer.tables(runs, folder / "ppmd.log"):
+    of_the_plan = ladder.tables(runs, folder / "seen-once.log") + trials.tables([trial.result for trial in tried])
+    for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
     cli.write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
-        plots.answer(answer.gains_by_language(runs), page.with_name("answer.png"))
         plots.ladder(ladder.picture(runs), page.with_name("ladder.png"))
         store.gather(stored, folder, file_name)
         store.gather(audits, folder / "audit", file_name)
+        store.gather(tried, folder / trials.FOLDER, trials.file_name)
     print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")
 
 

@@ -13,11 +13,13 @@ import pytest
 import questions
 import report
 import seen_once
+import store
 import sweep
+import trials
 from conftest import SHARED
 from questions import Language
 
-from lexicon import analysers, cli, corpus, stats, train
+from lexicon import analysers, cli, corpus, pairing, stats, train
 
 SETTING, STEP = ("testaments", 3), ("portable-best", "bpe-trained")
 (ROW,) = questions.rows_of("testaments", "fi")
@@ -28,10 +30,10 @@ def make(run):
     """Runs on a New Testament, from seed 1 up. A score is one figure, or one for each block of the text."""
     real = json.loads((run / "result.json").read_text())
 
-    def results(code, arm, scores, dtype="fp32"):
+    def results(code, arm, scores, dtype="fp32", more=""):
         source = questions.corpus_of(ROW, code).source
         flags = f"--data=parallel/{code} --language={code} --source={source} --preset=small --tflops=3 --arm={arm}"
-        config, found = vars(train.configure(flags.split())), []
+        config, found = vars(train.configure(f"{flags} {more}".split())), []
         for seed, score in enumerate(scores, 1):
             blocks = score if isinstance(score, list) else [score] * 4
             result = copy.deepcopy(real) | {"arm": arm, "seed": seed, "bits_per_char": sum(blocks) / len(blocks)}
@@ -87,12 +89,56 @@ def test_a_language_that_the_plan_gives_no_analyser_has_none():
 
 @pytest.mark.skipif(not (SHARED / "modern").exists(), reason="needs the corpora")
 def test_the_plan_reads_all_of_a_text():
-    for row in questions.OF_THE_LADDER[:-1]:
+    for row in questions.OF_THE_LADDER[:-2]:
         language = questions.corpus_of(row, row.languages.split(",")[-1])
         assert corpus.load(str(SHARED / language.folder), None)["train"].paragraphs == language.paras
 
 
+def test_each_arm_tries_every_value_and_then_runs_with_its_best_on_the_validation_split(make, monkeypatch, capsys):
+    row = ROW._replace(languages="ta", arms="bpe-trained,portable-best", tuned="vocab", values=(1000, 2000))
+    best, asked = {"bpe-trained": 1000, "portable-best": 2000}, []
+
+    def pretend(flags):
+        given = dict(flag[2:].split("=") for flag in flags)
+        vocab, seed = int(given["vocab"]), int(given["first_seed"])
+        for arm in given["arms"].split(","):
+            asked.append((arm, vocab, seed))
+            (result,) = make("ta", arm, [2.0 if vocab == best[arm] else 1.0], given["dtype"], f"--vocab={vocab}")
+            result["seed"], result["valid"]["bits_per_char"] = seed, 1.0 if vocab == best[arm] else 2.0
+            Path(given["out"]).mkdir(parents=True, exist_ok=True)
+            Path(given["out"], f"{arm}-{vocab}-{seed}.json").write_text(json.dumps(result))
+
+    monkeypatch.setattr(sweep, "main", pretend)
+    monkeypatch.setattr(plan, "PLAN", [row])
+    for _ in range(2):
+        plan.main(["--corpora=.", "--out=out"])
+    assert capsys.readouterr().out == "8 runs are missing\n0 runs are missing\n"
+    assert asked[:4] == [(arm, vocab, trials.SEED) for vocab in row.values for arm in best]
+    assert asked[4:] == [(arm, vocab, seed) for seed in (1, 2) for arm, vocab in best.items()]
+    assert len(ladder.gain_of(plan.results_in(Path("out")), row, "ta", STEP).shares) == 2
+
+
+def test_the_stored_runs_of_a_tuned_row_have_the_best_values_of_its_stored_trials():
+    runs, tried = plan.results_in(store.REAL), plan.results_in(store.REAL / trials.FOLDER)
+    rows = [(row, code) for row in questions.PLAN if row.tuned for code in row.languages.split(",")]
+    found = [(row, code, run["config"]) for row, code in rows for run in questions.runs_of(runs, code, row)]
+    assert found
+    for row, code, config in found:
+        assert config[row.tuned] == trials.best_value(tried, row, code, config["arm"])
+
+
 # ---- One language ----
+
+
+def test_two_arms_may_differ_in_the_tuned_flag_alone_and_the_seeds_of_one_may_not(make):
+    runs = make("fi", "bpe-trained", [2.0], more="--vocab=1000") + make(
+        "fi", "portable-best", [1.5], more="--vocab=2000"
+    )
+    assert pairing.differences(runs, *STEP, tuned="vocab") == {1: -0.5}
+    other_seed = make("fi", "bpe-trained", [2.0, 2.0], more="--vocab=3000")[1:]
+    for wrong, tuned in (runs, ""), (runs, "rank"), (runs + other_seed, "vocab"):
+        with pytest.raises(cli.InputError, match=r"differ in .*vocab"):
+            pairing.differences(wrong, *STEP, tuned=tuned)
 
 
 def test_a_gain_is_a_share_of_the_baseline_and_never_mixes_precisions(make):

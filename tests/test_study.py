@@ -434,17 +434,16 @@ def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed
     ]
 
 
-def test_the_plan_draws_a_quarter_from_across_the_text(monkeypatch):
+def test_the_plan_draws_a_quarter_from_across_the_text():
     Path("languages/fi").mkdir(parents=True)
     for name, size in ("train", 40000), ("valid", 3), ("test", 4):
         write_lines(Path(f"languages/fi/{name}.txt"), [f"{name} {i}" for i in range(size)])
-    asked = []
-    monkeypatch.setattr(sweep, "main", asked.append)
-    plan.main(["--corpora=.", "--questions=rungs", "--languages=fi", "--out=none"])
-    cfg = train.configure(cli.split_flags(asked[0], sweep.OWN)[1] + ["--paras=8750"])
+    first, *_ = plan.missing_trials(questions.rows_of("quarters", "fi")[0], ["fi"], [])
+    flags = plan.flags_of(first, cli.Config(corpora=".", runs="runs", jobs=1))
+    cfg = train.configure(cli.split_flags(flags, sweep.OWN)[1] + ["--paras=8750"])
     splits = corpus.load(cfg.data, cfg.paras)
     numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
-    assert "--paras=8750" in asked[0] and (cfg.source, cfg.tflops, len(asked)) == ("voikko", 6.25, 5)
+    assert "--paras=8750" in flags and (cfg.source, cfg.tflops, cfg.vocab) == ("voikko", 6.25, 3500)
     assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
 
 
@@ -512,21 +511,33 @@ def test_two_sources_are_compared_on_the_seeds_that_both_have(russian):
 def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
     runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
-    runs += russian("bpe-trained", [1.9, 1.92], "--tflops=50") + russian("bpe-trained", [1.8, 1.82], "--tflops=100")
-    for arm, score in ("bpe-trained", 2.5), ("morph-best", 2.3):
-        runs += russian(arm, [score], "--data=runs/ru-quarter", "--tflops=6.25", paragraphs=7250)
+    for arm, score in ("bpe-trained", 1.9), ("morph-best", 1.8):
+        runs += russian(arm, [score], "--tflops=46", paragraphs=56517)
     runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
     tables = answer.tables(runs, write_lines(Path("log"), log))
-    _, _, _, languages, _, controls, _, sources, rungs, worth, _ = (rows for *_, rows in tables)
+    _, languages, _, controls, _, sources, rungs, _, _ = (rows for *_, rows in tables)
     assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
     assert controls == []
     assert [row[2:] for row in sources] == [
         ["simplemma for pymorphy3", "+0.0500 ± 0.0000", "-0.1000 ± 0.0000 (2)", "67%"]
     ]
-    assert [(row[1], row[-1][:7]) for row in rungs] == [("7,250", "-0.2000"), ("29,000", "-0.1500")]
-    assert worth == [["Russian", "1.8600", "1x: 2.0100; 2x: 1.9100; 4x: 1.8100", "2.8x", "2"]]
+    assert [(row[1], row[-1][:7]) for row in rungs] == [("29,000", "-0.1500"), ("56,517", "-0.1000")]
+
+
+def test_worth_is_read_against_the_tuned_baseline_on_the_seeds_that_have_both_budgets(russian):
+    def sampled(*args, **options):
+        return russian(*args, negatives=1024, **options)
+
+    runs = sampled("bpe-trained", [2.0, 2.02, 9.0]) + sampled("portable-best", [1.9, 1.92, 1.0])
+    runs += sampled("morph-best", [1.7]) + sampled("morph-best", [1.9, 1.9], dtype="bf16")
+    assert list(answer.worth(runs + russian("bpe-trained", [1.0, 1.0], "--tflops=100"))) == []
+    runs += sampled("bpe-trained", [1.8, 1.82], "--tflops=100", "--repeat_decay=0.005")
+    assert list(answer.worth(runs)) == [
+        ["Russian", "`portable-best`", "1.9100", "1x: 2.0100; 4x: 1.8100", "2.0x", "2"],
+        ["Russian", "`morph-best`", "1.7000", "1x: 2.0000; 4x: 1.8000", "over 4x", "1"],
+    ]
 
 
 def test_agreement_is_shown_apart_and_a_file_counts_by_its_pairs(russian):
@@ -547,19 +558,7 @@ def test_the_morph_benchmark_times_each_part(prose, capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["fit", "fit", "split", "join"]
 
 
-def test_the_mean_over_languages_counts_only_the_seeds_that_all_have(russian):
-    runs = []
-    for i, code in enumerate(questions.DESIGN.split(",")):
-        for arm, scores in ("bpe-trained", [2, 2]), ("portable-best", [2 - 0.01 * i, 1] if i else [2]):
-            runs += russian(
-                arm, scores, "--tflops=3", f"--data=parallel/{code}", paragraphs=questions.VERSES, negatives=1024
-            )
-    rows = list(answer.parallel(runs))
-    assert rows[0] == ["fi", "2.0000", "+0.0000 (1)", "not run"] and rows[-1] == ["mean", "", "-0.0450 (1)", "not run"]
-
-
-def test_the_two_softmaxes_are_set_against_each_other_and_never_mixed_in_a_gain(russian):
+def test_the_two_softmaxes_are_set_against_each_other(russian):
     runs = russian("bpe-trained", [2.0, 2.5, 9.0]) + russian("bpe-trained", [2.25, 2.75], negatives=1024)
-    runs += russian("portable-best", [2.0], negatives=1024)
+    runs += russian("portable-best", [2.0], negatives=1024)  # which has no run with the full one
     assert list(answer.sampling(runs)) == [["25", "`bpe-trained`", "+0.2500 ± 0.0000", "2"]]
-    assert list(answer.portable(runs)) == [["Russian", "2.5000", "-0.2500 (1)", "not run"]]
