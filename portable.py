@@ -1,6 +1,6 @@
 """A tokenizer that is learned from text alone, and is an ordinary tokenizer.json.
 
-This file needs only the packages `tokenizers` and `regex`. To use it on its own:
+This file needs only the packages `tokenizers<1` and `regex`. To use it on its own:
 
     from portable import train_tokenizer
     tokenizer = train_tokenizer(open("corpus.txt", encoding="utf-8"))
