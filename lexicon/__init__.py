@@ -24,10 +24,11 @@ if not INSTALLED:
 HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
 HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts") | {"Morph": "morph"}
-HOMES |= {"train_tokenizer": "portable", "learn_cuts": "cuts"}
+HOMES |= {"train_tokenizer": "portable", "learn_cuts": "cuts", "for_tokenizers_1": "bytewise"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
 if TYPE_CHECKING:
+    from lexicon.bytewise import for_tokenizers_1
     from lexicon.cuts import learn_cuts
     from lexicon.hosts import attach, fold, parameter_groups
     from lexicon.model import GPT, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, GPTConfig, TiedHead

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import random
 import re
@@ -17,6 +18,7 @@ import torch
 import transformers
 from conftest import AWKWARD, MODERN, ROOT, result_in, script, write_lines
 from lexicon.portable import LITERAL, MARK, train_tokenizer
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 import lexicon
@@ -303,6 +305,56 @@ def test_the_example_goes_from_a_text_file_to_a_stock_model_that_has_learned(pro
     )
     ids = torch.tensor([tokenizer.encode(" ".join(prose[:9]))[:128]])
     assert model(ids, labels=ids).loss < torch.tensor(len(tokenizer)).log() - 1
+
+
+# ---- In tokenizers 1.0 ----
+
+IN_VERSION_1 = """
+import json, sys, tokenizers
+compiled = tokenizers.Tokenizer.from_file("tokenizer.json").compile()
+ids = [compiled.encode(text).ids for text in json.load(sys.stdin)]
+print(json.dumps([ids, [compiled.decode(own) for own in ids]]))
+"""
+
+
+@pytest.fixture(scope="module")
+def any_script():
+    """Characters of all lengths and classes, which come often enough to share pieces, and runs past the limit of 64."""
+    rng = random.Random(0)
+    letters = [chr(rng.randrange(low, high)) for low, high in pairwise([0, 0x80, 0x800, 0xD800]) for _ in range(30)]
+    bits = [*letters, *"𐐀𐐨😀𝟙\U0010ffff\u3000\xa0'’\\]^-", *"      ", "é" * 70, "٣" * 70, "…" * 70, " " * 70]
+    return [*tricky_texts(0), *("".join(rng.choices(bits, k=rng.randrange(1, 20))) for _ in range(600))]
+
+
+@pytest.fixture(params=["saved", "masking", "export"])
+def original(request, any_script, run):
+    if request.param == "export":
+        return Tokenizer.from_file(str(run / "hf/tokenizer.json"))
+    return train_tokenizer(any_script * 2, 3000, list(MASKED.values()) if request.param == "masking" else [])
+
+
+def test_the_form_for_version_1_has_the_same_tokens_words_and_offsets(original, any_script):
+    before, converted = original.to_str(), lexicon.for_tokenizers_1(original)
+    for text in [*any_script, "The [MASK] is\nhere"]:
+        ours, other = original.encode(text), converted.encode(text)
+        assert (ours.ids, ours.word_ids) == (other.ids, other.word_ids), text
+        assert all(a == b or text[slice(*b)] == "\n" for a, b in zip(ours.offsets, other.offsets, strict=True)), text
+    assert original.to_str() == before
+
+
+@pytest.mark.skipif("TOKENIZERS_1" not in os.environ, reason="TOKENIZERS_1 names no folder with tokenizers 1.0")
+def test_version_1_loads_that_form_and_gives_the_same_ids_and_text(original, any_script):
+    lexicon.for_tokenizers_1(original).save("tokenizer.json")
+    texts, env = [*any_script, "The [MASK] is\nhere"], os.environ | {"PYTHONPATH": os.environ["TOKENIZERS_1"]}
+    said = subprocess.check_output([sys.executable, "-c", IN_VERSION_1], input=json.dumps(texts), text=True, env=env)
+    ids = [original.encode(text).ids for text in texts]
+    assert json.loads(said) == [ids, [original.decode(own) for own in ids]]
+
+
+def test_only_a_portable_tokenizer_is_converted_and_only_once(stock):
+    for other in Tokenizer(stock.model), lexicon.for_tokenizers_1(stock):
+        with pytest.raises(ValueError, match="takes a portable tokenizer"):
+            lexicon.for_tokenizers_1(other)
 
 
 # ---- Showing ----
