@@ -22,7 +22,7 @@ import published
 import store
 import trials
 from claims import BASELINE, Groups
-from questions import SOURCE
+from questions import PLAN, SOURCE, runs_of
 from store import REAL
 
 from lexicon import arms, checkpoint, cli, pairing
@@ -221,6 +221,13 @@ def audit_tables(found: Iterable[Result]) -> list[str]:
 # ---- Plots ----
 
 
+def is_plain(run: Result) -> bool:
+    """At its preset's values, and on none of the texts in many languages, whose rows would swamp the others."""
+    code = run["config"].get("language")
+    of_many = any(runs_of([run], code, row) for row in PLAN if row.folder and code in row.languages.split(","))
+    return pairing.departures(run).keys() <= {"negatives"} and not of_many
+
+
 def plot(groups: Groups, folder: Path) -> list[str]:
     """Draw what has two seeds or more, and return the lines that show it."""
     found = {}
@@ -230,9 +237,7 @@ def plot(groups: Groups, folder: Path) -> list[str]:
                 found[name, pair] = gap
     if not found:
         return []
-    plain = {
-        name for name, runs in groups.items() if all(pairing.departures(run).keys() <= {"negatives"} for run in runs)
-    }
+    plain = {name for name, runs in groups.items() if all(map(is_plain, runs))}
     usual = {(name, pair): gap for (name, pair), gap in found.items() if name in plain}
     plots.differences(usual or found, folder / "differences.png")
     lines = ["", "![Differences between arms, paired by seed](differences.png)"]

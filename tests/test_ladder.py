@@ -219,3 +219,15 @@ def test_a_word_is_seen_once_whatever_its_case_and_punctuation():
     assert seen_once.share_seen_once(["The cat, the dog.", "A cat - ran"]) == 3 / 7
     with pytest.raises(cli.InputError, match="no words"):
         seen_once.share_seen_once(["- ."])
+
+
+def test_the_plot_of_differences_leaves_out_the_texts_in_many_languages(make, monkeypatch):
+    def runs(paragraphs):
+        found = make("fi", "bpe-trained", [2, 2.1], more="--tflops=25")
+        found += make("fi", "portable-best", [1.9, 1.9], more="--tflops=25")
+        return [run | {"paragraphs": paragraphs, "corpus_sha256": {"train": paragraphs}} for run in found]
+
+    drawn = []
+    monkeypatch.setattr(plots, "differences", lambda found, path: drawn.extend(name for name, _ in found))
+    report.plot(report.group(runs(questions.VERSES) + runs(questions.ALL_VERSES) + runs(35000)), Path())
+    assert drawn == ["fi 35,000, small (CPU fp32)"]
