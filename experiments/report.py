@@ -222,10 +222,12 @@ def audit_tables(found: Iterable[Result]) -> list[str]:
 
 
 def is_plain(run: Result) -> bool:
-    """At its preset's values, and on none of the texts in many languages, whose rows would swamp the others."""
+    """Whether a run has its preset's values. The plan's Bibles and modern texts are too many for one plot."""
     code = run["config"].get("language")
-    of_many = any(runs_of([run], code, row) for row in PLAN if row.folder and code in row.languages.split(","))
-    return pairing.departures(run).keys() <= {"negatives"} and not of_many
+    rows = [row for row in PLAN if row.folder and code in row.languages.split(",")]
+    if any(runs_of([run], code, row) for row in rows):
+        return False
+    return pairing.departures(run).keys() <= {"negatives"}
 
 
 def plot(groups: Groups, folder: Path) -> list[str]:
