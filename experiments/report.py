@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 import answer
+import budgets
 import claims
 import ladder
 import plots
@@ -274,7 +275,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [own + MARKER]
-    of_the_plan = ladder.tables(runs, folder / "seen-once.log") + trials.tables([trial.result for trial in tried])
+    of_the_plan = ladder.tables(runs, folder / "seen-once.log") + budgets.tables(runs)
+    of_the_plan += trials.tables([trial.result for trial in tried])
     for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]

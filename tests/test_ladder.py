@@ -6,6 +6,7 @@ import math
 import random
 from pathlib import Path
 
+import budgets
 import ladder
 import plan
 import plots
@@ -213,6 +214,20 @@ def test_the_picture_has_a_row_for_each_language_beside_its_family(monkeypatch):
     plots.ladder([gain("a", 0.08, "fi"), gain("b", 0.02, "eu"), gain("a", 0.01, "et")], Path("ladder.png"))
     assert [label.get_text() for label in drawn[0].get_yticklabels()] == ["fi", "et", "eu"]
     assert drawn[0].containers[0][0].get_xydata().tolist() == [[8, 0], [2, 2], [1, 1]]
+
+
+def test_more_compute_is_set_against_less_on_the_same_seed_and_precision(make):
+    runs = make("fi", "bpe-trained", [2.0, 1.0]) + make("fi", "bpe-trained", [1.8], more="--tflops=12")
+    runs += make("ta", "bpe-trained", [2.0], "bf16") + make("ta", "bpe-trained", [2.1], "bf16", "--tflops=12")
+    runs += make("tr", "bpe-trained", [2.0]) + make("tr", "bpe-trained", [1.0], "bf16", "--tflops=12")
+    runs += make("tr", "bpe-trained", [1.01], "bf16", "--tflops=25")
+    runs += make("fi", "morph-best", [2.0]) + make("fi", "morph-best", [1.5], more="--tflops=12")
+    ((_, _, rows),) = budgets.tables(runs)
+    assert rows == [
+        ["3 to 12", "`bpe-trained`", "2", "+2.50%", "-5.0% to +10.0%", "1"],
+        ["3 to 12", "`morph-best`", "1", "+25.00%", "+25.0% to +25.0%", "0"],
+        ["12 to 25", "`bpe-trained`", "1", "-1.00%", "-1.0% to -1.0%", "1"],
+    ]
 
 
 def test_a_word_is_seen_once_whatever_its_case_and_punctuation():
