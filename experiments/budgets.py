@@ -18,7 +18,7 @@ def scores(runs: list[Result], row: Row, code: str, arm: str) -> dict[tuple[int,
 
 
 def shares_saved(runs: list[Result], short: Row, long: Row, arm: str) -> list[float]:
-    """Of the shorter run's bits, in each language that has a seed at both budgets in one precision."""
+    """The share of bits that the longer run saves, in each language with a seed at both budgets in one precision."""
     shares = []
     for code in long.languages.split(","):
         before, after = scores(runs, short, code, arm), scores(runs, long, code, arm)
