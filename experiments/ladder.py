@@ -31,6 +31,7 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("quarters", 6.25): "2 million characters at 6.25 TFLOPs",
     ("morphology", 25): "7 million characters at 25 TFLOPs",
     ("worth", 100): "7 million characters at 100 TFLOPs",
+    ("large", 20000): "118 million characters at 20,000 TFLOPs",
 }
 PICTURED = ("testaments", 3), ("compute", 12)  # the settings that have all 40 languages
 SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}

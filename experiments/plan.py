@@ -2,7 +2,7 @@
 
     python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
 
-PATH holds the folders that questions.py names. Every run is at the `small` preset, with its arm's tuned values. Each
+PATH holds the folders that questions.py names. The question `large` needs a GPU, and the others use the CPU. Each
 question goes through all its languages on one seed before the next, so a part of the plan is already an answer. A
 question that tunes a flag has its trials first.
 """
@@ -76,7 +76,7 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
                 has = {run["arm"] for run in done if run["hardware"]["dtype"] == dtype}
                 lacks[dtype] = [arm for arm in arms_of(row, code) if named(arm, source) not in has]
             if all(lacks.values()):
-                possible = [dtype for dtype in (fastest, "fp32") if dtype in lacks]
+                possible = [dtype for dtype in (fastest, "fp32") if dtype in lacks] or list(lacks)
                 dtype = min(possible, key=lambda dtype: len(lacks[dtype]))
                 yield Missing(row, code, seed, dtype, lacks[dtype])
 
@@ -84,7 +84,7 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
 def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[Missing]:
     for code, value in product(codes, row.values):
         if lacks := [arm for arm in arms_of(row, code) if value not in trials.scores(tried, row, code, arm)]:
-            yield Missing(row, code, trials.SEED, trials.DTYPE, lacks, value)
+            yield Missing(row, code, trials.SEED, row.dtypes[0], lacks, value)
 
 
 def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:
@@ -104,7 +104,7 @@ def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
         whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
         paras = write_quarter(whole, paras, data)
     flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
-    flags += ["--preset=small", f"--tflops={row.tflops}", "--device=cpu", f"--dtype={wanted.dtype}"]
+    flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={row.device}", f"--dtype={wanted.dtype}"]
     flags += ["--negatives=0"] if row.full_softmax else []
     flags += [f"--{row.tuned}={wanted.value}"] if row.tuned else []
     flags += [f"--pairs={Path(cfg.corpora, language.pairs)}"] if row.question == "grammar" else []

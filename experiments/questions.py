@@ -28,9 +28,11 @@ class Row(NamedTuple):
     source: str = ""  # likewise
     folder: str = ""  # of another corpus, which has a folder for each language
     full_softmax: bool = False
-    dtypes: tuple[str, ...] = ("fp32",)  # the precisions that count. The arms of one seed always share theirs
+    dtypes: tuple[str, ...] = ("fp32",)  # the precisions that count. A seed has one, and trials the first
     tuned: str = ""  # a flag that each arm has at the best of these values; see trials.py
     values: tuple[float, ...] = ()
+    preset: str = "small"
+    device: str = "cpu"
 
 
 def read_texts() -> dict[str, dict[str, dict[str, str]]]:
@@ -78,6 +80,7 @@ OF_THE_LADDER = [
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
     Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
+LARGE = Row("large", "en", f"{BOTH},portable-best", 2, tflops=20000, paras=160000, preset="large", device="cuda")
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
@@ -85,6 +88,7 @@ PLAN = [
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
     Row("worth", "fi,ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),  # in fp32, as those at 25
+    LARGE._replace(dtypes=("bf16",), tuned="repeat_decay", values=(0.0, 0.013, 0.05)),
 ]
 
 
@@ -115,7 +119,7 @@ def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Resul
     """The runs of any arm in the setting of a row. By default that is the language's main one."""
     row = row or rows_of("languages", code)[0]
     language = corpus_of(row, code)
-    wanted = "small", Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops, "cpu"
+    wanted = row.preset, Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops, row.device
     free = dict.fromkeys(["tflops", row.tuned])  # the flags that may depart from the preset
     flags = free | ({"negatives": 0} if row.full_softmax else {})
     found = []
