@@ -80,7 +80,7 @@ OF_THE_LADDER = [
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
     Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
-LARGE = Row("large", "en", f"{BOTH},portable-best", 2, tflops=20000, paras=160000, preset="large", device="cuda")
+LARGE = Row("large", "en", "bpe-trained,portable-best", 2, 20000, paras=160000, preset="large", device="cuda")
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),

@@ -269,4 +269,5 @@ def test_a_long_gpu_run_is_compiled_only_where_triton_is(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     for spec in None, "found":
         monkeypatch.setattr(hardware, "find_spec", lambda name, spec=spec: spec)
-        assert hardware.Machine(torch.device("cuda")).worth_compiling(1e18) == bool(spec)
+        large = 0.99e12 * presets.LARGE["tflops"]  # a run of whole steps falls short of its budget
+        assert hardware.Machine(torch.device("cuda")).worth_compiling(large) == bool(spec)
