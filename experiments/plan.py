@@ -84,7 +84,7 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
 def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[Missing]:
     for code, value in product(codes, row.values):
         if lacks := [arm for arm in arms_of(row, code) if value not in trials.scores(tried, row, code, arm)]:
-            yield Missing(row, code, trials.SEED, row.dtypes[0], lacks, value)
+            yield Missing(row, code, row.trial_seed, row.dtypes[0], lacks, value)
 
 
 def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:

@@ -8,7 +8,6 @@ from questions import PLAN, Row, arms_of, corpus_of, runs_of
 from lexicon.pairing import Result
 
 FOLDER = Path("tuning", "plan")  # under that of the results, so that no trial counts as one
-SEED = 100
 
 
 def scores(trials: list[Result], row: Row, code: str, arm: str) -> dict[float, float]:

@@ -114,7 +114,7 @@ def test_each_arm_tries_every_value_and_then_runs_with_its_best_on_the_validatio
     for _ in range(2):
         plan.main(["--corpora=.", "--out=out"])
     assert capsys.readouterr().out == "8 runs are missing\n0 runs are missing\n"
-    assert asked[:4] == [(arm, vocab, trials.SEED) for vocab in row.values for arm in best]
+    assert asked[:4] == [(arm, vocab, row.trial_seed) for vocab in row.values for arm in best]
     assert asked[4:] == [(arm, vocab, seed) for seed in (1, 2) for arm, vocab in best.items()]
     assert len(ladder.gain_of(plan.results_in(Path("out")), row, "ta", STEP).shares) == 2
 
