@@ -750,8 +750,6 @@ class BagSum(torch.autograd.Function):
         if x.is_mps:  # which has embedding_bag only from torch 2.10 on
             rows = torch.searchsorted(starts, torch.arange(len(columns), device=x.device), right=True) - 1
             return x.new_zeros(len(starts), x.shape[1]).index_add_(0, rows, x[columns] * weights[:, None])
-        if x.is_cuda:
-            return sum_in_pieces(x.detach(), columns, starts, weights.to(x.dtype))
         return F.embedding_bag(columns, x.detach(), starts, mode="sum", per_sample_weights=weights.to(x.dtype))
 
     @staticmethod
@@ -765,15 +763,6 @@ class BagSum(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *inputs: Any) -> tuple:
         return torch.stack([BagSum.apply(*own) for own in one_by_one(inputs, in_dims, info.batch_size)]), 0
-
-
-def sum_in_pieces(x: Tensor, columns: Tensor, starts: Tensor, weights: Tensor, longest: int = 256) -> Tensor:
-    """CUDA sums a bag one row after another, and a common part's bag holds most of the vocabulary."""
-    cuts = torch.cat([starts, torch.arange(0, len(columns), longest, device=x.device)]).sort().values
-    pieces = F.embedding_bag(columns, x, cuts, mode="sum", per_sample_weights=weights)
-    return F.embedding_bag(
-        torch.arange(len(cuts), device=x.device), pieces, torch.searchsorted(cuts, starts), mode="sum"
-    )
 
 
 def one_by_one(inputs: tuple, in_dims: tuple, size: int) -> Iterator[list]:

@@ -24,8 +24,8 @@ from lexicon.arms import ARMS
 from lexicon.pairing import Result
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
-questions = ""  # some of those in questions.py, with commas between; by default all
-languages = ""  # likewise
+questions = ""  # some of those in questions.py, with commas between; by default all that this machine can run
+languages = ""  # likewise; by default all
 jobs = 1  # runs at once
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders, and for the quarters of the corpora
@@ -126,6 +126,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv)
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     asked = chosen("questions", cfg.questions, [row.question for row in PLAN])
+    if not hardware.count_gpus():
+        on_gpu = {row.question for row in PLAN if row.device == "cuda"}.intersection(asked)
+        cli.require(not (cfg.questions and on_gpu), f"--questions={','.join(sorted(on_gpu))} needs a GPU")
+        asked = [question for question in asked if question not in on_gpu]
     codes = chosen("languages", cfg.languages, [code for row in PLAN for code in row.languages.split(",")])
     folder = Path(cfg.out or store.REAL)
     stored, tried = results_in(folder), results_in(folder / trials.FOLDER)

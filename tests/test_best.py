@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import build
-from lexicon.model import AffineEmbedding, FactoredEmbedding, sum_in_pieces
+from lexicon.model import AffineEmbedding, FactoredEmbedding
 from lexicon.tokenize_words import fit
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -153,13 +153,3 @@ def test_gradients_by_example_under_vmap_are_those_of_each_example(arm, tokens, 
     for i, ids in enumerate(batch):
         expected = torch.autograd.grad(model(ids[:, :-1], ids[:, 1:]), list(model.parameters()))
         assert_close([gradients[i] for gradients in found.values()], list(expected))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_bags_that_are_summed_in_pieces_have_the_same_sums(seed):
-    torch.manual_seed(seed)
-    sizes = torch.randint(12, (30,))  # some are empty, and some start where a piece does
-    rows, x = torch.repeat_interleave(sizes), torch.randn(9, 5)
-    columns, weights = torch.randint(len(x), rows.shape), torch.randn(rows.shape)
-    found = sum_in_pieces(x, columns, sizes.cumsum(0) - sizes, weights, longest=1 + seed % 7)
-    assert_close(found, torch.zeros(30, 5).index_add(0, rows, x[columns] * weights[:, None]))

@@ -20,7 +20,7 @@ import trials
 from conftest import SHARED
 from questions import Language
 
-from lexicon import analysers, cli, corpus, pairing, stats, train
+from lexicon import analysers, cli, corpus, hardware, pairing, stats, train
 
 SETTING, STEP = ("testaments", 3), ("portable-best", "bpe-trained")
 (ROW,) = questions.rows_of("testaments", "fi")
@@ -80,6 +80,40 @@ def test_a_finished_question_reads_no_text(monkeypatch, capsys):
     assert capsys.readouterr().out == "0 runs are missing\n"
     with pytest.raises(cli.InputError, match="--languages takes some of"):
         plan.main(["--corpora=nowhere", "--languages=xx"])
+
+
+def test_a_question_for_a_gpu_is_left_out_or_refused_without_one(monkeypatch, capsys):
+    monkeypatch.setattr(plan, "PLAN", questions.rows_of("large", "en"))
+    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
+    plan.main(["--corpora=.", "--out=out"])
+    assert capsys.readouterr().out == "0 runs are missing\n"
+    with pytest.raises(cli.InputError, match="large needs a GPU"):
+        plan.main(["--corpora=.", "--out=out", "--questions=large"])
+
+
+def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, monkeypatch, capsys):
+    real, (row,) = json.loads((run / "result.json").read_text()), questions.rows_of("large", "en")
+
+    def pretend(flags):
+        own, rest = cli.split_flags(flags, sweep.OWN)
+        given = dict(flag[2:].split("=") for flag in own)
+        for arm in given["arms"].split(","):
+            config = vars(train.configure([*rest, f"--arm={arm}", f"--seed={given['first_seed']}"]))
+            result = real | {"config": config, "paragraphs": int(given["paras"]), "dictionary_sha256": None}
+            result |= {key: config[key] for key in ("arm", "seed")}
+            result["hardware"] = {key: config[key] for key in ("device", "dtype")}
+            Path(given["out"]).mkdir(parents=True, exist_ok=True)
+            Path(given["out"], "{arm}-{repeat_decay}-{seed}.json".format_map(config)).write_text(json.dumps(result))
+
+    monkeypatch.setattr(sweep, "main", pretend)
+    monkeypatch.setattr(plan, "PLAN", [row])
+    monkeypatch.setattr(hardware, "count_gpus", lambda: 1)
+    for _ in range(2):
+        plan.main(["--corpora=.", "--out=out"])
+    assert capsys.readouterr().out == "10 runs are missing\n0 runs are missing\n"
+    runs = plan.results_in(Path("out"))
+    assert {(own["config"]["preset"], *own["hardware"].values()) for own in runs} == {("large", "cuda", "bf16")}
+    assert len(ladder.gain_of(runs, row, "en", STEP).shares) == 2
 
 
 def test_a_language_that_the_plan_gives_no_analyser_has_none():
