@@ -76,7 +76,8 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
                 has = {run["arm"] for run in done if run["hardware"]["dtype"] == dtype}
                 lacks[dtype] = [arm for arm in arms_of(row, code) if named(arm, source) not in has]
             if all(lacks.values()):
-                possible = [dtype for dtype in (fastest, "fp32") if dtype in lacks] or list(lacks)
+                of_the_cpu = [dtype for dtype in (fastest, "fp32") if dtype in lacks]
+                possible = of_the_cpu if row.device == "cpu" else list(row.dtypes)
                 dtype = min(possible, key=lambda dtype: len(lacks[dtype]))
                 yield Missing(row, code, seed, dtype, lacks[dtype])
 
@@ -127,8 +128,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     asked = chosen("questions", cfg.questions, [row.question for row in PLAN])
     if not hardware.count_gpus():
-        on_gpu = {row.question for row in PLAN if row.device == "cuda"}.intersection(asked)
-        cli.require(not (cfg.questions and on_gpu), f"--questions={','.join(sorted(on_gpu))} needs a GPU")
+        on_gpu = [row.question for row in PLAN if row.device == "cuda"]
+        for question in cfg.questions.split(","):
+            cli.require(question not in on_gpu, f"--questions={question} needs a GPU")
         asked = [question for question in asked if question not in on_gpu]
     codes = chosen("languages", cfg.languages, [code for row in PLAN for code in row.languages.split(",")])
     folder = Path(cfg.out or store.REAL)

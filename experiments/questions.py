@@ -28,7 +28,7 @@ class Row(NamedTuple):
     source: str = ""  # likewise
     folder: str = ""  # of another corpus, which has a folder for each language
     full_softmax: bool = False
-    dtypes: tuple[str, ...] = ("fp32",)  # the precisions that count. A seed has one, and trials the first
+    dtypes: tuple[str, ...] = ("fp32",)  # those that count. The arms of a seed share one; trials use the first
     tuned: str = ""  # a flag that each arm has at the best of these values; see trials.py
     values: tuple[float, ...] = ()
     trial_seed: int = 100  # if it is one of the row's seeds, the best trial is also that seed's run
@@ -81,7 +81,6 @@ OF_THE_LADDER = [
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
     Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
-LARGE = Row("large", "en", "bpe-trained,portable-best", 2, 20000, paras=160000, preset="large", device="cuda")
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
@@ -89,7 +88,20 @@ PLAN = [
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
     Row("worth", "fi,ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),  # in fp32, as those at 25
-    LARGE._replace(dtypes=("bf16",), tuned="repeat_decay", values=(0.0, 0.013, 0.05), trial_seed=1),
+    Row(
+        "large",
+        "en",
+        "bpe-trained,portable-best",
+        2,
+        tflops=20000,
+        paras=160000,
+        preset="large",
+        device="cuda",
+        dtypes=("bf16",),
+        tuned="repeat_decay",
+        values=(0.0, 0.013, 0.05),
+        trial_seed=1,
+    ),
 ]
 
 

@@ -20,7 +20,7 @@ from lexicon.cli import hint, require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 MICRO_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 32768}  # tokens in one forward pass, unless --micro_batch says
-COMPILE_FLOPS = 5e15  # about a minute of an H100's eager time, against half a minute to compile
+COMPILE_FLOPS = 5e15  # from about here on, a GPU run saves more time than it takes to compile
 
 
 @dataclass(frozen=True)

@@ -108,9 +108,11 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
     monkeypatch.setattr(sweep, "main", pretend)
     monkeypatch.setattr(plan, "PLAN", [row])
     monkeypatch.setattr(hardware, "count_gpus", lambda: 1)
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: False)  # the CPU's precisions are not the GPU's
     for _ in range(2):
         plan.main(["--corpora=.", "--out=out"])
     assert capsys.readouterr().out == "10 runs are missing\n0 runs are missing\n"
+    assert {trial["seed"] for trial in plan.results_in("out" / trials.FOLDER)} == {1}
     runs = plan.results_in(Path("out"))
     assert {(own["config"]["preset"], *own["hardware"].values()) for own in runs} == {("large", "cuda", "bf16")}
     assert len(ladder.gain_of(runs, row, "en", STEP).shares) == 2
