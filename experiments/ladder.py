@@ -139,7 +139,7 @@ def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
     design = [gain for gain in gains if gain.language.name in SHAPED_THE_DESIGN]
     groups = {"all": gains}
     if 0 < len(design) < len(gains):
-        groups |= {"shaped the design": design, "unseen": [gain for gain in gains if gain not in design]}
+        groups |= {"shaped the design": design, "the others": [gain for gain in gains if gain not in design]}
     for group, own in groups.items():
         bounds = interval_over_families(own)
         mean = f"{fmean(gain.share for gain in own):+.2%}", "{:+.2%} to {:+.2%}".format(*bounds) if bounds else ""

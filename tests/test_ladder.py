@@ -230,7 +230,7 @@ def test_the_languages_that_shaped_the_design_are_given_apart():
     assert [row[2:] for row in ladder.mean_rows("", gains)] == [
         ["all", "3", "+2.00%", "", "2", "1", "1"],
         ["shaped the design", "1", "+8.00%", "", "1", "1", "0"],
-        ["unseen", "2", "-1.00%", "", "1", "0", "1"],
+        ["the others", "2", "-1.00%", "", "1", "0", "1"],
     ]
     (row,) = ladder.mean_rows("", [gains[0]._replace(over_seeds=math.nan)])
     assert row[-3:] == ["1", "", ""]  # one seed says nothing of what is clear
