@@ -87,7 +87,8 @@ PLAN = [
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
-    Row("worth", "fi,ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),  # in fp32, as those at 25
+    # In fp32, as the runs at 25 TFLOPs that these are set against.
+    Row("worth", "fi,ru", f"{BOTH},portable-best", 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
     Row(
         "large",
         "en",
