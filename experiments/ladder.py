@@ -157,8 +157,9 @@ def cell(gain: Gain | None) -> str:
 
 def language_rows(steps: list[list[Gain]]) -> Iterator[Cells]:
     columns = [{gain.language: gain for gain in gains} for gains in steps]
-    for language, gain in columns[0].items():
-        yield [language.name, language.family, f"{gain.baseline:.4f}", *(cell(own.get(language)) for own in columns)]
+    baselines = {gain.language: gain.baseline for gains in steps for gain in gains}
+    for language, baseline in baselines.items():
+        yield [language.name, language.family, f"{baseline:.4f}", *(cell(own.get(language)) for own in columns)]
 
 
 def predictor_rows(name: str, gains: list[Gain], seen_once: dict[str, float]) -> Iterator[Cells]:

@@ -193,6 +193,16 @@ def test_morphology_is_measured_from_the_portable_tokenizer(make):
     assert rows == [["Finnish", "Uralic", "2.0000", "+0.1000; +5.0% (1)", "+0.0200; +1.0% (1)", "+0.1200; +6.0% (1)"]]
 
 
+def test_a_language_has_its_row_whichever_steps_it_lacks(make):
+    rng, arms = random.Random(0), questions.LADDER.split(",")[1:]
+    for _ in range(10):
+        has = {code: rng.sample(arms, rng.randint(1, 3)) for code in ("fi", "tr", "ru")}
+        runs = [run for code, own in has.items() for arm in ["bpe-trained", *own] for run in make(code, arm, [2.0])]
+        *_, (_, _, rows) = ladder.tables(runs, Path("none"))
+        with_a_step = [code for code, own in has.items() if own != ["portable-cuts"]]
+        assert sorted(row[0] for row in rows) == sorted(questions.corpus_of(ROW, code).name for code in with_a_step)
+
+
 def test_an_interval_covers_the_text_and_the_seeds_whose_spread_all_languages_pool(make):
     runs = make("fi", "bpe-trained", [2.0] * 3) + make("fi", "portable-best", [1.9, 1.8, 1.7])
     runs += make("tr", "bpe-trained", [2.0]) + make("tr", "portable-best", [[1.6, 1.8, 2.0, 2.2]])
