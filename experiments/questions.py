@@ -81,15 +81,15 @@ OF_THE_LADDER = [
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
     Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
-WORTH = Row("worth", "ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013))  # in fp32, as those at 25
 PLAN = [
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
-    WORTH._replace(languages="fi", arms=f"{BOTH},portable-best"),
-    WORTH,
+    # These two stay in fp32, since they are set against fp32 runs at 25 TFLOPs.
+    Row("worth", "fi", f"{BOTH},portable-best", 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
+    Row("worth", "ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
     Row(
         "large",
         "en",

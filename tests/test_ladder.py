@@ -199,7 +199,7 @@ def test_a_language_has_its_row_whichever_steps_it_lacks(make):
         has = {code: rng.sample(arms, rng.randint(1, 3)) for code in ("fi", "tr", "ru")}
         runs = [run for code, own in has.items() for arm in ["bpe-trained", *own] for run in make(code, arm, [2.0])]
         *_, (_, _, rows) = ladder.tables(runs, Path("none"))
-        with_a_step = [code for code, own in has.items() if own != ["portable-cuts"]]
+        with_a_step = [code for code, own in has.items() if own != ["portable-cuts"]]  # cuts need portable-best
         assert sorted(row[0] for row in rows) == sorted(questions.corpus_of(ROW, code).name for code in with_a_step)
 
 
