@@ -87,9 +87,8 @@ PLAN = [
     Row("portable", "fi,ru", "portable-cuts", 3),
     Row("parallel", DESIGN, "bpe-trained,portable-best,portable-cuts", 3, tflops=3, paras=VERSES, folder="parallel"),
     *(row._replace(dtypes=("fp32", "bf16")) for row in OF_THE_LADDER),
-    # These two stay in fp32, since they are set against fp32 runs at 25 TFLOPs.
-    Row("worth", "fi", f"{BOTH},portable-best", 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
-    Row("worth", "ru", BOTH, 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
+    # This stays in fp32, since it is set against fp32 runs at 25 TFLOPs.
+    Row("worth", "fi,ru", f"{BOTH},portable-best", 2, tflops=100, tuned="repeat_decay", values=(0.005, 0.013)),
     Row(
         "large",
         "en",
