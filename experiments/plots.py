@@ -1,8 +1,12 @@
 """The plots of the report. matplotlib is imported only when there is something to draw."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from lexicon import cli
 from lexicon.page import Bar, draw_differences
 from lexicon.stats import Estimate
 
@@ -17,12 +21,25 @@ def blank(height: float) -> "Axes":
     return Figure((8, height), layout="constrained").subplots()
 
 
+def shows(path: Path, png: bytes) -> bool:
+    """Whether a file has these pixels. Its bytes cannot tell, since releases of Pillow compress differently."""
+    from matplotlib.image import imread
+
+    try:
+        return np.array_equal(imread(path), imread(io.BytesIO(png)))
+    except (OSError, SyntaxError):  # the file is missing, cut short or no PNG
+        return False
+
+
 def save(axes: "Axes", path: Path) -> None:
     figure = axes.get_figure(root=True)
     assert figure
     if axes.get_legend_handles_labels()[1]:
         figure.legend(loc="outside upper center", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(drawn := io.BytesIO(), format="png", dpi=110)
+    if not shows(path, drawn.getvalue()):
+        with cli.atomic(path) as file:
+            file.write(drawn.getvalue())
 
 
 def differences(found: dict[tuple[str, tuple[str, str]], Estimate], path: Path) -> None:

@@ -18,6 +18,7 @@ import store
 import sweep
 import trials
 from conftest import SHARED
+from PIL import Image
 from questions import Language
 
 from lexicon import analysers, cli, corpus, hardware, pairing, stats, train
@@ -260,6 +261,23 @@ def test_the_picture_has_a_row_for_each_language_beside_its_family(monkeypatch):
     plots.ladder([gain("a", 0.08, "fi"), gain("b", 0.02, "eu"), gain("a", 0.01, "et")], Path("ladder.png"))
     assert [label.get_text() for label in drawn[0].get_yticklabels()] == ["fi", "et", "eu"]
     assert drawn[0].containers[0][0].get_xydata().tolist() == [[8, 0], [2, 2], [1, 1]]
+
+
+def test_a_plot_is_rewritten_only_when_its_picture_differs(tmp_path):
+    path = tmp_path / "ladder.png"
+
+    def draw(share):
+        plots.ladder([gain("a", share, "fi")], path)
+        return path.read_bytes()
+
+    first = draw(0.08)
+    Image.open(path).copy().save(path, compress_level=1)
+    repacked = path.read_bytes()
+    assert draw(0.08) == repacked != first
+    assert draw(0.02) not in (first, repacked)
+    for damaged in first[: len(first) // 2], b"no picture":
+        path.write_bytes(damaged)
+        assert draw(0.08) == first
 
 
 def test_more_compute_is_set_against_less_on_the_same_seed_and_precision(make):
