@@ -21,13 +21,13 @@ def blank(height: float) -> "Axes":
     return Figure((8, height), layout="constrained").subplots()
 
 
-def shows(path: Path, png: bytes) -> bool:
-    """Whether a file has these pixels. Its bytes cannot tell, since releases of Pillow compress differently."""
+def has_same_pixels(path: Path, png: bytes) -> bool:
+    """Comparing bytes would not do, since releases of Pillow compress the same picture differently."""
     from matplotlib.image import imread
 
     try:
         return np.array_equal(imread(path), imread(io.BytesIO(png)))
-    except (OSError, SyntaxError):  # the file is missing, cut short or no PNG
+    except (OSError, SyntaxError):  # the file is missing, cut short or not a PNG
         return False
 
 
@@ -36,8 +36,9 @@ def save(axes: "Axes", path: Path) -> None:
     assert figure
     if axes.get_legend_handles_labels()[1]:
         figure.legend(loc="outside upper center", frameon=False)
-    figure.savefig(drawn := io.BytesIO(), format="png", dpi=110)
-    if not shows(path, drawn.getvalue()):
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=110)
+    if not has_same_pixels(path, drawn.getvalue()):
         with cli.atomic(path) as file:
             file.write(drawn.getvalue())
 
