@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import report
 import sweep
+import tokenizers
 import torch
 import transformers
 from conftest import ROOT, result_in
@@ -22,7 +23,8 @@ RELEASES = ROOT / "tests" / "release"
 PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
 RUNS = [(release, name) for release, pins in PINS.items() for name in pins["runs"]]
 SCRIPTS = [(release, name) for release, pins in PINS.items() for name in pins["flags"] if name != "savings"]
-NEW_DEFAULTS = {"compare": {"arms"}, "plan": {"questions", "languages"}}  # the plan's still mean all
+NEW_DEFAULTS = {("0.2.0", "compare"): {"arms"}, ("0.2.0", "plan"): {"questions", "languages"}}  # those still mean all
+NO_EXPORT = "lex-v6", "unigram", "own", "own-model"
 ARGUMENTS = {  # a later release may add arguments with defaults after these
     "AffineEmbedding.from_vocab": "tokens forest dim rank mode shuffle_seed derivation verbose",
     "AffineEmbedding.table": "self",
@@ -79,7 +81,7 @@ def test_a_documented_name_takes_its_arguments(name):
 def test_a_script_keeps_its_flags_and_their_defaults(release, script):
     module = importlib.import_module(f"lexicon.{script}" if (ROOT / f"{script}.py").exists() else script)
     defaults, pinned = cli.flags(vars(module), [])[0], PINS[release]["flags"][script]
-    assert {key for key in pinned if defaults[key] != pinned[key]} == NEW_DEFAULTS.get(script, set())
+    assert {key for key in pinned if defaults[key] != pinned[key]} == NEW_DEFAULTS.get((release, script), set())
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)
@@ -92,7 +94,7 @@ def test_a_finished_run_scores_and_samples_as_it_did(release, name, capsys):
     assert capsys.readouterr().out == pin["sample"]
 
 
-@pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[1] not in ("lex-v6", "unigram", "own")])
+@pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[1] not in NO_EXPORT])
 @pytest.mark.parametrize("state", ["finished", "half"])
 def test_a_run_exports_with_its_logits(release, name, state):
     unpack(release)
@@ -143,6 +145,15 @@ def test_a_released_morph_file_splits_and_joins_as_it_did():
     splits, morph = unpack("0.2.0")["split"], lexicon.Morph.load("morph.json")
     assert {text: morph.split(text) for text in splits} == splits
     assert [morph.join(split) for split in splits.values()] == list(splits)
+
+
+def test_a_released_portable_tokenizer_keeps_its_ids_and_its_text():
+    pins = unpack("0.3.0")
+    saved, of_run = tokenizers.Tokenizer.from_file("tokenizer.json"), lexicon.load("finished/portable-best")[1]
+    for form in saved, lexicon.for_tokenizers_1(saved):
+        assert {text: form.encode(text).ids for text in pins["ids"]} == pins["ids"]
+    for text, ids in pins["ids of portable-best"].items():
+        assert of_run.encode(text) == ids and of_run.decode(ids) == text
 
 
 def test_a_released_dictionary_opens_whole():
