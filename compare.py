@@ -11,10 +11,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lexicon import cli, config, minimal_pairs, optim, own_model, page, presets, probe, savings, stats, train, webpage
-from lexicon.arms import ARMS, build_model, take_settings
+from lexicon import cli, config, flops, minimal_pairs, own_model, page, presets, probe, savings, stats, train, webpage
+from lexicon.arms import build_model, take_settings
 from lexicon.cli import require
 from lexicon.jobs import Job, Runner, count_jobs, estimate_time
+from lexicon.settings import LENGTHS
 from lexicon.tuning import TRIALS, TUNING_SEED, as_flags, search
 from lexicon.verdict import interval, summarise, worth_of
 
@@ -38,7 +39,7 @@ def flags_by_arm(names: list[str], rest: list[str]) -> dict[str, list[str]]:
     found = {}
     for name in names:
         arm, own = take_settings(name)
-        lengths = cli.split_flags(own, [f"--{key}" for key in config.LENGTHS])[0]
+        lengths = cli.split_flags(own, [f"--{key}" for key in LENGTHS])[0]
         require(not lengths, f"{name}: all arms get the same compute, so give the length once, as --tflops")
         found[name] = [*rest, f"--arm={arm}", *own]
     return found
@@ -47,28 +48,33 @@ def flags_by_arm(names: list[str], rest: list[str]) -> dict[str, list[str]]:
 def find_budget(job: Job) -> float:
     """The TFLOPs of the baseline's run, which all arms get."""
     cfg = job.cfg
-    if cfg.tflops and not cfg.steps:
-        return cfg.tflops
-    flops = optim.step_flops(build_model(job.arm, cfg, job.data), cfg)
-    n_steps = optim.count_steps(cfg, len(job.data.streams["train"]), flops)
-    require(n_steps < optim.NO_LIMIT, "--schedule=constant has no length of its own; add --tflops")
-    return (n_steps * flops + 1) / 1e12  # one more, so that rounding loses no step
+    if cfg.budget:
+        return cfg.budget
+    cost = flops.step_flops(build_model(job.arm, cfg, job.data), cfg)
+    n_steps = flops.count_steps(cfg, len(job.data.streams["train"]), cost)
+    require(n_steps < flops.NO_LIMIT, "--schedule=constant has no length of its own; add --tflops")
+    return (n_steps * cost + 1) / 1e12  # one more, so that rounding loses no step
 
 
 def needs_full_softmax(job: Job) -> bool:
-    own = job.arm.file and job.arm.file.model and job.cfg.negatives
-    return bool(own) and not own_model.calls_head_loss(build_model(job.arm, job.cfg, job.data))
+    has_sample = bool(job.arm.model_file and job.cfg.negatives)
+    return has_sample and not own_model.calls_head_loss(build_model(job.arm, job.cfg, job.data))
 
 
-def had_trials(name: str, job: Job) -> bool:
-    """On this very text."""
-    corpus = "demo" if job.cfg.data == "demo" else presets.TRIED.get(job.meta["corpus"]["train"][:12])
-    return (job.cfg.preset, name, corpus) in presets.TUNED
+def had_trials(job: Job) -> bool:
+    """On this very text, with these very settings."""
+    cfg = job.cfg
+    return (cfg.data, cfg.preset) == ("demo", "tiny") and cfg.arm in presets.TRIED_ON_THE_DEMO and config.is_plain(cfg)
 
 
 def mean_curve(own: list[Job]) -> list[list[float]]:
-    by_step = zip(*(job.metrics() for job in own), strict=False)
-    return [[fmean(line[key] for line in lines) for key in ("flops", "valid_opening")] for lines in by_step]
+    """The score of the validation split's start, moved up or down so that it ends at the score of all of that split."""
+    curves = []
+    for job in own:
+        lines = job.metrics()
+        shift = lines[-1]["valid"] - lines[-1]["valid_opening"]
+        curves.append([(line["flops"], line["valid_opening"] + shift) for line in lines])
+    return [[fmean(values) for values in zip(*points, strict=True)] for points in zip(*curves, strict=False)]
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -81,21 +87,20 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     require(not for_one_run, "compare takes --arms and --seeds, and resumes by itself")
     all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
     require(not cfg.tune or TUNING_SEED not in all_seeds, f"seed {TUNING_SEED} is for tuning; choose other seeds")
-    constants, chosen = config.read_flags(vars(train), rest)
-    if "preset" not in chosen:
-        rest.append("--preset=tiny" if (constants | chosen)["data"] == "demo" else "--preset=small")
+    given = config.read_flags(vars(train), rest)
+    if "preset" not in given:
+        rest.append("--preset=tiny" if given.get("data") == "demo" else "--preset=small")
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
 
-    # The budget is the baseline's.
-    runner = Runner(Path(cfg.out, "runs"), cfg.jobs or count_jobs(train.configure(rest)))
-    budget = find_budget(runner.plan(flags_by_arm(names, rest)[names[0]]))
-    as_tuned = not cli.split_flags(rest, [f"--{key}" for key in presets.STUDY])[0]  # no flag changes the method
-    rest = cli.split_flags(rest, [f"--{key}" for key in config.LENGTHS])[1]
-    flags = flags_by_arm(names, [*rest, f"--tflops={budget}"])
-    if any(needs_full_softmax(runner.plan(flags[name])) for name in names if name not in ARMS):
+    # The budget is the baseline's. Every arm takes its sizes from the length as it was given, and spends that budget.
+    runner = Runner(train, Path(cfg.out, "runs"), cfg.jobs or count_jobs(train.configure(rest)))
+    firsts = [runner.plan(own) for own in flags_by_arm(names, rest).values()]
+    budget = find_budget(firsts[0])
+    if any(map(needs_full_softmax, firsts)):
         cli.hint("a model computes its own loss, so all arms take the full softmax, which is slower")
         rest.append("--negatives=0")
-        flags = flags_by_arm(names, [*rest, f"--tflops={budget}"])
+    spend = [] if all(job.cfg.budget == budget for job in firsts) else [f"--spend={budget}"]
+    flags = flags_by_arm(names, [*rest, *spend])
 
     tuning: dict[str, dict[str, Any]] = {}
 
@@ -103,7 +108,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         found = tuning.get(name, {})
         keys = ["table_lr", "vocab"] + (["weight_decay"] if multiple == 1 else [])  # a longer run wants another decay
         own = [*flags[name], *as_flags({key: found[key] for key in keys if key in found})]
-        return [runner.plan([*own, f"--tflops={budget * multiple}", f"--seed={seed}"]) for seed in all_seeds]
+        if multiple > 1:  # more --tflops may grow the model, and may stop short
+            own.append(f"--{'spend' if spend or 'spend' in given else 'tflops'}={budget * multiple}")
+        return [runner.plan([*own, f"--seed={seed}"]) for seed in all_seeds]
 
     def plan_all() -> tuple[dict[str, list[Job]], dict[int, list[Job]]]:
         return {name: plan(name) for name in names}, {n: plan(names[0], n) for n in BUDGETS if cfg.worth}
@@ -126,10 +133,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     rows = {}
     for name, own_jobs in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
-        row |= {
-            "tokenizer": own_jobs[0].arm.tokenizer,
-            "tuned": cfg.tune or (as_tuned and had_trials(name, own_jobs[0])),
-        }
+        row |= {"tokenizer": own_jobs[0].arm.tokenizer, "tuned": cfg.tune or had_trials(firsts[names.index(name)])}
         row |= {"curve": mean_curve(own_jobs), "runs": [job.folder.as_posix() for job in own_jobs]}
         if tuning:
             row["tuning"] = tuning[name]
@@ -142,7 +146,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             gap = stats.estimate(a - b for a, b in zip(row["accuracy"], rows[names[0]]["accuracy"], strict=True))
             row["accuracy_interval"] = interval(gap)
 
-    answer = {"format": FORMAT, "baseline": names[0], "seeds": list(all_seeds), "tflops": budget, "flags": rest}
+    answer = {"format": FORMAT, "baseline": names[0], "seeds": list(all_seeds), "tflops": budget}
+    answer["flags"] = cli.split_flags(rest, [f"--{key}" for key in LENGTHS])[1]
     answer |= {"corpus_sha256": by_seed[0].meta["corpus"], "baseline_by_budget": curve, "arms": rows}
     page.write(answer, webpage.render(answer, savings.gather(planned)), Path(cfg.out))
     page.print_table(rows)

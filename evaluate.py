@@ -3,68 +3,78 @@
 python evaluate.py runs/my-run --data=book.txt
 """
 
-import hashlib
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lexicon import cli, corpus, hardware, runs, shards
+from lexicon import cli, corpus, hardware, leaks, origins, own_model, runs, shards
 from lexicon.foreign import Foreign, is_foreign
 from lexicon.scoring import Model, adaptive_bits, check_causal, total_bits
+from lexicon.settings import DEFAULTS
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # train, valid, test or all; by default test, but all of a new file or folder that has no splits
+language = ""  # of --data=wikipedia; by default the run's own, if it has one
 adapt = False  # also score with a model that learns from each stretch of the text after it has scored it
 adapt_lr = 1e-3  # Adam's rate for that
 arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 
-def choose_text(name: str, part: str, meta: Mapping[str, Any] | None = None, folder: str = "") -> corpus.Text:
-    """A split of the corpus `name`, or of the run's own. Never its training text, unless `part` asks for that."""
-    config: dict[str, Any] = meta["config"] if meta else {"data": "", "paras": None, "language": "en"}
-    cli.require(
-        part in ("", "train", "valid", "test", "all"), f"unknown --split={part}; give train, valid, test or all"
-    )
+def language_of(cfg: cli.Options, meta: Mapping[str, Any] | None) -> str:
+    """Which Wikipedia to read. `en` is also the language of every run that was given none."""
+    if cfg.language or cfg.data != "wikipedia":
+        return cfg.language or (meta["config"]["language"] if meta else "")
+    run = origins.config_of(meta["config"]) if meta else None
+    if run and (run.language != "en" or run.by("language") == "flag" or run.data in corpus.NAMED):
+        return run.language
+    raise cli.InputError("the model's language is not known; choose its Wikipedia with --language, such as fi")
+
+
+def choose_text(cfg: cli.Options, meta: Mapping[str, Any] | None = None) -> corpus.Text:
+    """A split of --data, or of the run's own corpus. Never its training text, unless --split asks for that."""
+    name, part = cfg.data, cfg.split
+    known = part in ("", "train", "valid", "test", "all")
+    cli.require(known, f"unknown --split={part}; give train, valid, test or all")
     cli.require(name or meta, "name the text to score with --data")
-    found = corpus.sources(name or config["data"], config["language"])
+    config = meta["config"] if meta else DEFAULTS
+    rule = config["hold_out"]
+    found = corpus.sources(name or config["data"], language_of(cfg, meta), rule)
     if meta and not name and part != "all":
-        text = corpus.three_splits(found, config["data"], config["paras"])[part or "test"]
+        text = corpus.three_splits(found, config["data"], config["paras"], rule)[part or "test"]
         same = text.sha256 == meta["corpus"][part or "test"]
         cli.require(same, f"{config['data']} has changed since the run began; restore it, or name it with --data")
         return text
 
-    asked = part
     if not part:
         part = "all" if "all" in found and name != "demo" else "test"
-        if meta and part == "all" and begins_with(found["all"], meta["corpus"]["train"]):
+        if meta and part == "all" and has_test_split(found, name, meta):
             part = "test"
-            own = corpus.three_splits(found, name, None)["test"].sha256 == meta["corpus"]["test"]
-            cli.require(own, f"{name} has the run's training text in it; to score it all the same, add --split=all")
             cli.hint(f"{name} is the run's own corpus, so only its test split is scored")
-    cli.require(
-        part != "all" or "all" in found, f"{name or config['data']} has splits; give --split=train, valid or test"
-    )
-    text = corpus.measure(found[part]) if part in found else corpus.three_splits(found, name, None)[part]
+    has_splits = f"{name or config['data']} has splits; give --split=train, valid or test"
+    cli.require(part != "all" or "all" in found, has_splits)
+    text = corpus.measure(found[part]) if part in found else corpus.three_splits(found, name, None, rule)[part]
     cli.require(text.paragraphs, f"{name} is empty; give --data some text, a paragraph a line")
     if meta and part != "train" and text.sha256 != meta["corpus"].get(part):
-        count, share = runs.seen_in_training(text, Path(folder), meta)
+        sizes = leaks.sizes_of_copies(text, runs.trained_on(Path(cfg.folder), meta))
+        count, share = (sizes > 0).sum(), sizes.sum() / text.chars
         seen = f"{count:,} of these paragraphs ({share:.1%} of the characters) stand in the run's training text"
-        cli.require(share <= 0.5 or asked, f"{seen}; to score them all the same, add --split={part}")
+        seen += ", or nearly so"
+        cli.require(share <= leaks.MOST or cfg.split, f"{seen}; to score them all the same, add --split={part}")
         if count:
             cli.hint(f"warning: {seen}")
     return text
 
 
-def begins_with(source: corpus.Source, sha256: str) -> bool:
-    digest = hashlib.sha256()
-    for paragraph in source():
-        digest.update(paragraph.encode() + b"\n")
-        if digest.hexdigest() == sha256:
-            return True
+def has_test_split(found: dict[str, corpus.Source], name: str, meta: Mapping[str, Any]) -> bool:
+    """Whether the run's test split is the one that it would hold out of this text."""
+    with suppress(cli.InputError):  # a text may be too short to split
+        held = corpus.take_out(found["all"], ["valid", "test"], name, meta["config"]["hold_out"])
+        return corpus.measure(held["test"]).sha256 == meta["corpus"]["test"]
     return False
 
 
@@ -72,18 +82,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = cli.configure(globals(), argv, folder=True)
     cli.require(0 <= cfg.adapt_lr < math.inf, "--adapt_lr must be 0 or more, and finite")
     model: Model
+    meta: Mapping[str, Any]
     with hardware.start(cfg.device) as machine, tempfile.TemporaryDirectory() as scratch:
         cli.require(machine.world == 1 or not cfg.adapt, "--adapt reads the text in order, so it takes one process")
         if is_foreign(cfg.folder):
-            text = choose_text(cfg.data, cfg.split)
-            model = Foreign(cfg.folder).to(machine.device)
+            text = choose_text(cfg)
+            model, meta = Foreign(cfg.folder).to(machine.device), {}
             tokenizer = model.tokenizer(list(islice(text, 20)), machine)
         else:
             model, tokenizer, meta = runs.load_model(cfg.folder, cfg.arm)
-            text = choose_text(cfg.data, cfg.split, meta, cfg.folder)
+            text = choose_text(cfg, meta)
             check_causal(model.to(machine.device), machine)
         shards.write(Path(scratch), "text", map(tokenizer.encode_paragraph, text), tokenizer.vocab_size)
         tokens = shards.Stream(Path(scratch), "text")
+        if meta.get("own_model"):
+            own_model.require_causal(model, tokens, tokenizer.separator, meta["config"]["arm"])
         bits = total_bits(model, tokens, tokenizer.separator, machine)
         cli.require(math.isfinite(bits), f"the model in {cfg.folder} gives NaN or infinite scores")
         if machine.rank == 0:

@@ -38,7 +38,7 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[list[int], list[in
 
 
 @torch.no_grad()
-def generate(model: GPT, ids: list[int], first: list[int], cfg: cli.Config) -> list[int]:
+def generate(model: GPT, ids: list[int], first: list[int], cfg: cli.Options) -> list[int]:
     table, rng, ids = model.table(), torch.Generator().manual_seed(cfg.seed), list(ids)
     allowed = torch.tensor(first)
     for _ in range(cfg.tokens):

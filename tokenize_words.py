@@ -17,6 +17,7 @@ from lexicon.tokens import PORTABLE
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
+hold_out = "stretches"  # of a text without splits: stretches, or end
 tokenizer = "word"  # portable[-cuts], word, bpe, bpe-trained, lex-v6, lex-v3, morph[-shuf], unigram or morfessor
 language = "en"  # lex and morph: an ISO 639-1 code, which chooses the dictionary
 source = ""  # of that dictionary, as in build_dictionary.py
@@ -27,12 +28,12 @@ show = ""  # fit nothing, and show how the tokenizer in this folder splits a tex
 text = ""  # the text to show; by default each line of stdin
 
 
-def fit_and_write(cfg: cli.Config, size_is_given: bool) -> None:
+def fit_and_write(cfg: cli.Options, size_is_given: bool) -> None:
     check(cfg.tokenizer, cfg.vocab)
     cli.require(cfg.out, "name a folder for the shards with --out=DIR")
     folder = Path(cfg.out)
     cli.require_empty(folder)
-    splits, forest = corpus.load(cfg.data, cfg.paras, cfg.language), {}
+    splits, forest = corpus.load(cfg.data, cfg.paras, cfg.language, cfg.hold_out), {}
     if cfg.tokenizer in FOREST_OF:
         with tempfile.TemporaryDirectory() as scratch:
             choice = cfg.dictionary, cfg.language, cfg.source, Path(scratch)
@@ -47,7 +48,7 @@ def fit_and_write(cfg: cli.Config, size_is_given: bool) -> None:
     print(*splitters.summary(splitters.of_tokenizer(fitted), splits["valid"]), sep="\n")
 
 
-def show_splits(cfg: cli.Config) -> None:
+def show_splits(cfg: cli.Options) -> None:
     splitter = splitters.load(Path(cfg.show))
     with cli.blame("the text"):
         for line in cfg.text.splitlines() if cfg.text else sys.stdin:
@@ -56,7 +57,7 @@ def show_splits(cfg: cli.Config) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     constants, given = cli.flags(globals(), argv)
-    cfg = cli.Config(**constants | given)
+    cfg = cli.Options(**constants | given)
     cli.require(not (cfg.show and cfg.out), "--show reads a folder and --out writes one; give one of them")
     cli.require(cfg.show or not cfg.text, "--text needs --show=DIR")
     if cfg.show:

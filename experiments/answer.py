@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,15 +16,10 @@ from lexicon.stats import Estimate
 
 BEST = "morph-best"
 OF_LANGUAGES = "best-nodict", "best", "morph", BEST
-STEPS = {  # from the baseline to the best arm: each arm, and what it adds to the one before
-    "best-nodict": "sharing spelling",
-    "morph-nodict": "the capital's operator",
-    BEST: "the operators of inflection",
-}
 CONTROLS = [  # (first arm, second arm, what their difference is)
     (BEST, "best-nodict", "all operators"),
-    ("morph-nodict", "best-nodict", STEPS["morph-nodict"]),
-    (BEST, "morph-nodict", STEPS[BEST]),
+    ("morph-nodict", "best-nodict", "the capital's operator"),
+    (BEST, "morph-nodict", "the operators of inflection"),
     (BEST, "morph", "sharing spelling, once the tokens are lemmas and operators"),
     ("morph", "morph-shuf", "that an operator means the same for each lemma"),
     ("morph", "unigram", "against pieces learned from the text alone"),
@@ -84,17 +78,6 @@ def on_common_seeds(runs: list[Result], names: list[str]) -> list[list[Result]]:
     """Each arm's runs, on the seeds that all have."""
     by_seed = [pairing.by_seed(runs, name) for name in names]
     return [[own[seed] for seed in own if all(seed in other for other in by_seed)] for own in by_seed]
-
-
-def steps(runs: list[Result]) -> Iterator[Cells]:
-    """Each step's share of the gain. All four arms count on the same seeds, so that the shares add up."""
-    for code, language in LANGUAGES.items():
-        ladder = on_common_seeds(runs_of(runs, code), [named(arm, language.source) for arm in (BASELINE, *STEPS)])
-        if ladder[0]:
-            scores = [fmean(run["bits_per_char"] for run in own) for own in ladder]
-            gain = scores[0] - scores[-1]
-            shares = [f"{(before - after) / gain:.0%}" if gain > 0 else "no gain" for before, after in pairwise(scores)]
-            yield [language.name, *shares, str(len(ladder[0]))]
 
 
 def sources(runs: list[Result]) -> Iterator[Cells]:
@@ -194,7 +177,6 @@ def tables(runs: list[Result], ppmd_log: Path) -> list[tuple[str, str, list[Cell
         ("Which languages gain?", f"language, PPMd, `{BASELINE}`, {gaps}", list(languages(runs, ppmd_log))),
         (f"`{BEST}` against the baseline", of_parts, list(parts(runs))),
         ("Is it morphology?", "language, difference, what it measures, bits/char", list(controls(runs))),
-        ("Each step's share of the gain", f"language, {', '.join(STEPS.values())}, seeds", list(steps(runs))),
         ("Does the analyser matter?", of_sources, list(sources(runs))),
         ("Does it last?", f"language, paragraphs, TFLOPs, `{BEST}` - `{BASELINE}`", list(rungs(runs))),
         ("What is it worth?", f"language, arm, bits/char, `{BASELINE}` by compute, worth, seeds", list(worth(runs))),

@@ -60,7 +60,7 @@ FAMILIES = {"inflection": [*INFLECTION], "derivation": [*DERIVATION], "WordNet":
 Relation = dict[str, Any]  # its counts, and if they suffice, scores[space][shape]
 
 
-def read_space(name: str, cfg: cli.Config) -> dict[str, torch.Tensor]:
+def read_space(name: str, cfg: cli.Options) -> dict[str, torch.Tensor]:
     """word -> the vector of its token in running text, which has a leading space."""
     if name == "bert":
         splits = corpus.load(cfg.data, cfg.paras)

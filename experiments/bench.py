@@ -26,7 +26,10 @@ import peers
 import torch
 from store import REAL
 
-from lexicon import arms, cli, dataset, forests, hardware, optim, presets, train
+from lexicon import arms, cli, dataset, flops, forests, hardware, optim, prepare, train
+from lexicon.batches import Batches
+from lexicon.settings import Config
+from lexicon.step import make_update
 
 data = "wikitext"  # the text that gives the vocabulary and the batches
 paras = 10000  # use the first N training paragraphs
@@ -43,36 +46,30 @@ MATMUL = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the side of the square prod
 Step = Callable[[torch.Tensor], object]
 
 
-def ours(arm: str, compiled: bool, cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
-    cfg = cli.Config(**vars(cfg) | {"arm": arm})
+def ours(arm: str, compiled: bool, cfg: Config, data: dataset.Data, machine: hardware.Machine) -> Step:
+    cfg = replace(cfg, arm=arm)
     model = arms.build_model(arms.resolve(cfg.arm), cfg, replace(data, forest=forests.load())).to(machine.device)
     optimizers = optim.make_optimizers(model, cfg, machine)
-    optim.set_rate(optimizers, 1, 0.9)
-    return train.make_step(model, optimizers, cfg, machine, compiled)
+    optim.set_schedule(optimizers, cfg, step=10, n_steps=100, n_tokens=cfg.batch_tokens)
+    return make_update(model, optimizers, cfg, machine, compiled)
 
 
-def matmul(cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
+def matmul(cfg: Config, data: dataset.Data, machine: hardware.Machine) -> Step:
     """As many FLOPs as a step has, in large square products."""
     n = MATMUL[machine.device.type]
     a, b, c = torch.randn(3, n, n, dtype=machine.dtype, device=machine.device)
-    rows = max(round(step_flops(cfg, data) / (2 * n * n)), 1)
+    rows = max(round(flops.plain_step_flops(cfg, data.tokenizer.vocab_size) / (2 * n * n)), 1)
     sizes = [min(n, rows - start) for start in range(0, rows, n)]
     return lambda batch: [torch.mm(a[:size], b, out=c[:size]) for size in sizes]
 
 
-def matmul_by_onednn(cfg: cli.Config, data: dataset.Data, machine: hardware.Machine) -> Step:
+def matmul_by_onednn(cfg: Config, data: dataset.Data, machine: hardware.Machine) -> Step:
     """The same through oneDNN. torch multiplies fp32 with MKL, which on some CPUs is under half as fast."""
     n = MATMUL["cpu"]
     a, b = torch.randn(2, n, n, dtype=machine.dtype)
-    rows = max(round(step_flops(cfg, data) / (2 * n * n)), 1)
+    rows = max(round(flops.plain_step_flops(cfg, data.tokenizer.vocab_size) / (2 * n * n)), 1)
     parts, weight = [a[: rows - start].to_mkldnn() for start in range(0, rows, n)], b.to_mkldnn()
     return lambda batch: [torch.nn.functional.linear(part, weight).shape for part in parts]
-
-
-def step_flops(cfg: cli.Config, data: dataset.Data) -> int:
-    return (
-        optim.flops_per_token(presets.trunk_of(vars(cfg)), data.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
-    )
 
 
 def peak_bytes(machine: hardware.Machine) -> int:
@@ -101,16 +98,17 @@ LIMITS = ("limit", "limit-onednn")
 PEERS = ("transformers", "plain", "plain-compiled")
 
 
-def serve(name: str, cfg: cli.Config, pipe: Connection) -> None:
+def serve(name: str, cfg: Config, pipe: Connection) -> None:
     """Answer each request with the seconds of a step, its batch included, and the peak bytes so far."""
     with redirect_stderr(io.StringIO()):  # the parent has said where the text is from
-        data = train.load_data(cfg)
+        cfg, data = prepare.load_data(cfg)
     with hardware.start(cfg.device, cfg.dtype) as machine:
         run, numbers, cpu = CONTENDERS[name](cfg, data, machine), count(), machine.device.type == "cpu"
+        batches = Batches(data.streams["train"], cfg, machine)
         while pipe.recv():
             began, steps = time.perf_counter(), 1 if cpu else 20  # a GPU's queue needs several steps to fill
             for _ in range(steps):
-                run(optim.get_batch(data.streams["train"], cfg, next(numbers), machine))
+                run(batches.at(next(numbers)))
             if not cpu:
                 torch.accelerator.synchronize()
             seconds = (time.perf_counter() - began) / steps
@@ -181,11 +179,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         names.append("limit-onednn")
     if about["device"] != "cpu" or not torch.backends.mkldnn.is_available():
         names = [name for name in names if name != "limit-onednn"]
-    data = train.load_data(cfg)
+    cfg, data = prepare.load_data(cfg)
     lines = [
         f"L{cfg.n_layer} d{cfg.n_embd}, vocab {data.tokenizer.vocab_size:,}, "
         f"{cfg.batch_size} x {cfg.block_size} tokens, {cfg.trunk}, {cfg.optimizer}, "
-        f"{step_flops(cfg, data):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
+        f"{flops.plain_step_flops(cfg, data.tokenizer.vocab_size):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
         json.dumps(about | {name: version(name) for name in ("torch", "transformers")}),
     ]
     turns = measure(names, own.rounds, cfg)

@@ -47,7 +47,7 @@ def run(script: str, *flags: str) -> str:
     return f"{time.perf_counter() - began:7.1f} s {peak / 1e9:6.2f} GB"
 
 
-def scripts(cfg: cli.Config, splits: dict[str, corpus.Text], scratch: Path) -> Iterator[str]:
+def scripts(cfg: cli.Options, splits: dict[str, corpus.Text], scratch: Path) -> Iterator[str]:
     sizes = splits["train"].paragraphs // 10, splits["train"].paragraphs
     for kind in cfg.tokenizers.split(","):
         for n in sizes:

@@ -20,7 +20,8 @@ from lexicon.model import FactoredEmbedding, GPTConfig
 from torch import nn
 
 import lexicon
-from lexicon import cli, dataset, foreign, hardware, hf, optim, scoring, stats, train
+from lexicon import cli, dataset, foreign, hardware, hf, prepare, scoring, stats, train
+from lexicon.flops import flops_per_token
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = 2000  # use the first N training paragraphs
@@ -53,9 +54,9 @@ def run(attached: bool, rates: tuple[float, float], seed: int, budget: float, te
     model = transformers.AutoModelForCausalLM.from_config(config)
     if attached:
         lexicon.attach(model, tokens)
-    flops = optim.flops_per_token(TRUNK, len(tokens)) * BATCH * length
-    flops += sum(table.flops() for table in model.modules() if isinstance(table, FactoredEmbedding))
-    n_steps = int(budget * 1e12 / flops)
+    cost = flops_per_token(TRUNK, len(tokens)) * BATCH * length
+    cost += sum(table.flops() for table in model.modules() if isinstance(table, FactoredEmbedding))
+    n_steps = int(budget * 1e12 / cost)
     windows = torch.from_numpy(text.streams["train"][:]).unfold(0, length, length)
     optimizer = torch.optim.AdamW(parameter_groups(model, *rates), weight_decay=0.1)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
@@ -73,7 +74,7 @@ def run(attached: bool, rates: tuple[float, float], seed: int, budget: float, te
     return scoring.total_bits(stock, ids, text.tokenizer.separator, machine) / sum(len(p) + 1 for p in paragraphs)
 
 
-def tune(name: str, cfg: cli.Config, text: dataset.Data) -> tuple[float, float]:
+def tune(name: str, cfg: cli.Options, text: dataset.Data) -> tuple[float, float]:
     others = [float(rate) for rate in cfg.rates.split(",")]
     first = others.pop(len(others) // 2)
     trials = {}
@@ -94,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{cfg.data}, {cfg.paras:,} paragraphs, {cfg.tflops:g} TFLOPs, {TRUNK}")
     scores = {}
     for name, (arm, attached) in MODELS.items():
-        text = train.load_data(train.configure([f"--arm={arm}", *flags]))
+        _, text = prepare.load_data(train.configure([f"--arm={arm}", *flags]))
         best = tune(name, cfg, text)
         scores[name] = [run(attached, best, seed, cfg.tflops, text, "test") for seed in range(cfg.seeds)]
         for seed, score in enumerate(scores[name]):

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lexicon.cli import Config
 from lexicon.dataset import Data
 from lexicon.hardware import Machine
+from lexicon.settings import Config
 
 
 class PlainGPT(nn.Module):

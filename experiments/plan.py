@@ -17,7 +17,7 @@ import report
 import store
 import sweep
 import trials
-from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of
+from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of, tuned_flags, with_tuned_values
 
 from lexicon import cli, corpus, english, forests, hardware, wordlists
 from lexicon.arms import ARMS
@@ -93,11 +93,14 @@ def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Mis
     for own in wanted:
         arms_with = defaultdict(list)
         for arm in own.arms:
-            arms_with[trials.best_value(tried, own.row, own.code, arm) if own.row.tuned else None].append(arm)
-        yield from (own._replace(arms=names, value=value) for value, names in arms_with.items())
+            value = own.value
+            if own.row.tuned and value is None:
+                value = trials.best_value(tried, own.row, own.code, arm)
+            arms_with[value, tuned_flags(own.row, own.code, arm).get("vocab")].append(arm)
+        yield from (own._replace(arms=names, value=value) for (value, _), names in arms_with.items())
 
 
-def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
+def flags_of(wanted: Missing, cfg: cli.Options) -> list[str]:
     """Those of its sweep."""
     row, language = wanted.row, corpus_of(wanted.row, wanted.code)
     data, paras = Path(cfg.corpora, language.folder), language.paras
@@ -107,14 +110,15 @@ def flags_of(wanted: Missing, cfg: cli.Config) -> list[str]:
     flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
     flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={row.device}", f"--dtype={wanted.dtype}"]
     flags += ["--negatives=0"] if row.full_softmax else []
-    flags += [f"--{row.tuned}={wanted.value}"] if row.tuned else []
+    values = tuned_flags(row, wanted.code, wanted.arms[0]) | ({row.tuned: wanted.value} if row.tuned else {})
+    flags += [f"--{name}={value}" for name, value in values.items()]
     flags += [f"--pairs={Path(cfg.corpora, language.pairs)}"] if row.question == "grammar" else []
     flags += [f"--jobs={cfg.jobs}", f"--runs={cfg.runs}"]
     return [*flags, f"--arms={','.join(wanted.arms)}", f"--first_seed={wanted.seed}", "--seeds=1"]
 
 
 def results_in(folder: Path) -> list[Result]:
-    return [run.result for run in store.read(folder)]
+    return [with_tuned_values(run.result) for run in store.read(folder)]
 
 
 def chosen(flag: str, given: str, known: list[str]) -> list[str]:
@@ -148,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_forest_v3(Path(cfg.corpora, MORPHYNET))  # before any run, since it may refuse
 
     for untried, wanted in work:
-        for own in untried:
+        for own in with_best_values(untried, []):
             sweep.main([*flags_of(own, cfg), f"--out={folder / trials.FOLDER}"])
         for own in with_best_values(wanted, results_in(folder / trials.FOLDER)):
             sweep.main([*flags_of(own, cfg), f"--out={cfg.out}"])

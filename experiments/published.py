@@ -10,6 +10,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,15 +26,20 @@ from lexicon import (
     cli,
     corpus,
     fitting,
+    flops,
     hardware,
     optim,
+    prepare,
     runs,
     scoring,
     stats,
     tokenize_words,
     train,
 )
+from lexicon.batches import Batches
 from lexicon.bpe import GPT2_VOCAB
+from lexicon.settings import Config, method_of
+from lexicon.step import make_step
 
 seeds = 3  # run the seeds below this
 out = ""  # the folder for each model's scores, which a later run skips; by default real/runs/audit
@@ -87,7 +93,7 @@ def study_bpe(text: Iterable[str], vocab: int) -> Coder:
     return Coder(lambda paragraph: [i for piece in PIECES(paragraph) for i in spell(" " + piece)], 256 + len(index))
 
 
-def fit(stream: str, cfg: cli.Config, text: corpus.Text) -> Coder:
+def fit(stream: str, cfg: Config, text: corpus.Text) -> Coder:
     if stream == "split-bpe":
         return study_bpe(text, cfg.vocab)
     if stream.endswith("-words"):
@@ -96,16 +102,14 @@ def fit(stream: str, cfg: cli.Config, text: corpus.Text) -> Coder:
     return Coder(ours.encode, ours.separator)
 
 
-def learn(coder: Coder, tokens: np.ndarray, cfg: cli.Config, machine: hardware.Machine) -> GPT:
+def learn(coder: Coder, tokens: np.ndarray, cfg: Config, machine: hardware.Machine) -> GPT:
     """What train.py does for a free table under the one-cycle schedule."""
     cli.require(len(tokens) > cfg.block_size, "the training text is too short; add text or lower --block_size")
     model = arms.seeded_model(cfg, lambda: free_embedding(coder.separator + 1, cfg.n_embd)).to(machine.device)
-    optimizers = optim.make_optimizers(model, cfg, machine)
-    train_step = train.make_step(model, optimizers, cfg, machine)
-    n_steps = optim.count_steps(cfg, len(tokens), optim.step_flops(model, cfg))
-    for number in trange(n_steps, desc="training", leave=False):
-        optim.set_rate(optimizers, *optim.onecycle(number, n_steps, cfg))
-        train_step(optim.get_batch(tokens, cfg, number, machine))
+    n_steps = flops.count_steps(cfg, len(tokens), flops.step_flops(model, cfg))
+    take_step = make_step(model, optim.make_optimizers(model, cfg, machine), Batches(tokens, cfg, machine), n_steps)
+    for step in trange(n_steps, desc="training", leave=False):
+        take_step(step)
     cli.require(all(torch.isfinite(p).all() for p in model.parameters()), runs.diverged(n_steps))
     return model.eval()
 
@@ -137,18 +141,18 @@ def table(records: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def audit(stream: str, cfg: cli.Config, splits: corpus.Splits, machine: hardware.Machine) -> dict[str, Any]:
+def audit(stream: str, cfg: Config, splits: corpus.Splits, machine: hardware.Machine) -> dict[str, Any]:
     coder = fit(stream, cfg, splits["train"])
     tokens = coder.stream(splits["train"])
     scores = score(learn(coder, tokens, cfg, machine), coder, splits["test"], machine, stream in STEPS[0])
     record = {"format": 1, "stream": stream, "lossy": stream not in fitting.KINDS, "scores": scores}
-    record |= {"config": dict(vars(cfg)), "train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
+    record |= {"config": asdict(cfg), "train_tokens": len(tokens), "paragraphs": splits["train"].paragraphs}
     return record | {"corpus_sha256": corpus.hashes(splits), "hardware": machine.describe()}
 
 
 def identity(record: dict[str, Any]) -> str:
     place = record["hardware"]["device"], record["hardware"]["dtype"]
-    return cli.digest([record["stream"], runs.method_of(record["config"]), record["corpus_sha256"], place])
+    return cli.digest([record["stream"], method_of(record["config"]), record["corpus_sha256"], place])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -156,12 +160,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     own, records = cli.configure(globals(), flags), []
     cfg = train.configure([*rest, "--arm=free"])
     cli.require(own.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0")
-    splits = corpus.load(cfg.data, cfg.paras, cfg.language)
+    splits = prepare.load_splits(cfg)
     folder = Path(own.out or store.REAL / "runs" / "audit")
     places = [folder] if own.out else [folder, store.REAL / "audit"]
     stored = {identity(found.result): found.result for place in places for found in store.read(place, store.as_json)}
     with hardware.start(cfg.device, cfg.dtype) as machine:
-        for cfg.seed in range(own.seeds):
+        for seed in range(own.seeds):
+            cfg = replace(cfg, seed=seed)
             for stream in STREAMS:
                 wanted = {"stream": stream, "config": vars(cfg), "corpus_sha256": corpus.hashes(splits)}
                 key = identity(wanted | {"hardware": machine.describe()})

@@ -4,8 +4,10 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from lexicon import arms, pairing
+from lexicon import arms, pairing, presets
+from lexicon.origins import origins_of
 from lexicon.pairing import Result
+from lexicon.settings import Values
 
 
 class Language(NamedTuple):
@@ -127,6 +129,45 @@ def arms_of(row: Row, code: str) -> list[str]:
 def named(arm: str, source: str) -> str:
     """As report.name_arms names it."""
     return arm + SOURCE + source if source and arms.ARMS[arm].forest else arm
+
+
+def read_vocabularies() -> dict[tuple[str, str], int]:
+    with open(Path(__file__).with_name("vocabularies.csv"), encoding="utf-8-sig", newline="") as file:
+        return {(line["corpus"], line["arm"]): int(line["vocab"]) for line in csv.DictReader(file)}
+
+
+VOCABULARIES = read_vocabularies()  # (corpus, arm) -> the best of its trials on the 7 million characters
+
+
+def tuned_flags(row: Row, code: str, arm: str) -> Values:
+    """The values that trials chose for an arm on a row's text. Any other text leaves them to the rule."""
+    if row.folder or row.quarter or row.preset != "small":
+        return {}
+    vocab = presets.SMALL["vocab"]
+    for name in arms.kin(arm):
+        vocab = VOCABULARIES.get((LANGUAGES[code].folder, name), vocab)
+    return {"vocab": vocab, "weight_decay": 0.0, "repeat_decay": 0.013}
+
+
+def with_tuned_values(run: Result) -> Result:
+    """A copy of a result. If it is on a text of the plan, those values count as its arm's own, and not as flags."""
+    config, tuned = run["config"], {}
+    text = Path(config["data"]).name, run["paragraphs"]
+    if config["preset"] == "small" and config["arm"] in arms.ARMS and text in TUNED_TEXTS:
+        tuned = tuned_flags(*TUNED_TEXTS[text], config["arm"])
+    chosen_by, departures = origins_of(config)
+    for name in tuned:
+        if chosen_by.get(name) != "text":
+            chosen_by[name] = "arm" if config.get(name) == tuned[name] else "flag"
+    departures = [name for name in departures if chosen_by.get(name) != "arm"]
+    return run | {"config": config | {"chosen_by": chosen_by, "departures": departures}}
+
+
+TUNED_TEXTS = {  # (the folder's name, its paragraphs) -> a row and a language that have that text
+    (Path(LANGUAGES[code].folder).name, corpus_of(row, code).paras): (row, code)
+    for row in WITH_FULL_SOFTMAX
+    for code in row.languages.split(",")
+}
 
 
 def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:

@@ -14,9 +14,11 @@ from typing import Any
 
 import peers
 import torch
-from torch.optim import Optimizer
 
-from lexicon import arms, cli, dataset, hardware, optim, presets, sampled, scoring, stats, train
+from lexicon import arms, cli, config, dataset, flops, hardware, optim, prepare, scoring, stats, train
+from lexicon.batches import Batches
+from lexicon.settings import Config
+from lexicon.step import make_step
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
@@ -27,30 +29,46 @@ dtype = "auto"  # fp32 or bf16, for both
 
 
 def race(
-    model: Any,
-    optimizers: list[Optimizer],
-    update: Callable,
-    cfg: cli.Config,
-    text: dataset.Data,
-    machine: hardware.Machine,
+    model: Any, take_step: Callable[[int], object], n_steps: int, text: dataset.Data, machine: hardware.Machine
 ) -> tuple[float, float]:
     """The seconds of training, and the validation split's bits/char."""
-    flops = (
-        optim.flops_per_token(presets.trunk_of(vars(cfg)), text.tokenizer.vocab_size) * cfg.batch_size * cfg.block_size
-    )
-    n_steps, began = optim.count_steps(cfg, 0, flops), time.perf_counter()
-    loss_at = sampled.losses(text.streams["train"], text.tokenizer.vocab_size, cfg, n_steps, machine.device)
-    for number in range(n_steps):
-        if cfg.negatives:
-            model.head_loss = loss_at(number)
-        optim.set_rate(optimizers, *optim.SCHEDULES[cfg.schedule](number, n_steps, cfg))
-        update(optim.get_batch(text.streams["train"], cfg, number, machine))
-        if number == 0:  # the compiler has run
-            began = time.perf_counter()
+    take_step(0)  # in which the compiler runs
+    began = time.perf_counter()
+    for step in range(1, n_steps):
+        take_step(step)
     model.table().sum().item()  # waits for a GPU
     seconds = time.perf_counter() - began
     bits = scoring.total_bits(model, text.streams["valid"], text.tokenizer.separator, machine)
     return seconds, bits / text.splits["valid"].chars
+
+
+def steps_of(cfg: Config, text: dataset.Data) -> int:
+    return flops.count_steps(cfg, len(text.streams["train"]), flops.plain_step_flops(cfg, text.tokenizer.vocab_size))
+
+
+def race_peer(cfg: Config, text: dataset.Data, machine: hardware.Machine) -> tuple[float, float]:
+    torch.manual_seed(0)
+    peer = peers.PlainGPT(cfg, text.tokenizer.vocab_size).to(machine.device)
+    rest = [p for p in peer.parameters() if p is not peer.table()]
+    groups = [{"params": [peer.table()], "peak": cfg.table_lr}, {"params": rest, "peak": cfg.lr}]
+    adamw = torch.optim.AdamW(groups, fused=True)
+    update = peers.usual_step(peer, torch.compile(peer), cfg, machine, adamw)
+    batches, n_steps = Batches(text.streams["train"], cfg, machine), steps_of(cfg, text)
+
+    def take_step(step: int) -> None:
+        optim.set_schedule({"adamw": adamw}, cfg, step, n_steps, len(batches.tokens))
+        update(batches.at(step))
+
+    return race(peer, take_step, n_steps, text, machine)
+
+
+def race_ours(cfg: Config, text: dataset.Data, machine: hardware.Machine) -> tuple[float, float]:
+    cfg = config.for_text(cfg, text.splits["train"])
+    cfg = config.for_tokens(cfg, text.tokenizer.vocab_size, len(text.streams["train"]))
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, text).to(machine.device)
+    batches, n_steps = Batches(text.streams["train"], cfg, machine), steps_of(cfg, text)
+    take_step = make_step(model, optim.make_optimizers(model, cfg, machine), batches, n_steps)
+    return race(model, take_step, n_steps, text, machine)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -58,26 +76,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     common = ["--arm=bpe-trained", f"--data={own.data}", f"--paras={own.paras}"]
     ours = [train.configure([*common, "--preset=small", f"--tflops={budget}"]) for budget in own.budgets.split(",")]
     theirs = train.configure([*common, "--preset=cpu", f"--tflops={own.tflops}"])
-    text = train.load_data(ours[0])
+    _, text = prepare.load_data(ours[0])
     with hardware.start(own.device, own.dtype) as machine:
         print(f"{own.data}, {own.paras:,} paragraphs, vocab {text.tokenizer.vocab_size:,}")
         print(json.dumps(machine.describe()))
-        torch.manual_seed(0)
-        peer = peers.PlainGPT(theirs, text.tokenizer.vocab_size).to(machine.device)
-        rest = [p for p in peer.parameters() if p is not peer.table()]
-        groups = [{"params": [peer.table()], "peak": theirs.table_lr}, {"params": rest, "peak": theirs.lr}]
-        adamw = torch.optim.AdamW(groups, weight_decay=theirs.weight_decay, fused=True)
-        update = peers.usual_step(peer, torch.compile(peer), theirs, machine, adamw)
-        their_seconds, goal = race(peer, [adamw], update, theirs, text, machine)
+        their_seconds, goal = race_peer(theirs, text, machine)
         print(f"  peer  {own.tflops:5g} TFLOPs {their_seconds:7.1f} s  valid bits/char {goal:.4f}", flush=True)
 
         curve = {}
         for cfg in ours:
-            model = arms.build_model(arms.resolve(cfg.arm), cfg, text).to(machine.device)
-            passes = optim.count_passes(model, cfg, len(text.streams["train"]))
-            optimizers = optim.make_optimizers(model, cfg, machine, passes)
-            our_update = train.make_step(model, optimizers, cfg, machine)
-            seconds, score = race(model, optimizers, our_update, cfg, text, machine)
+            seconds, score = race_ours(cfg, text, machine)
             curve[seconds] = score
             print(f"  ours  {cfg.tflops:5g} TFLOPs {seconds:7.1f} s  valid bits/char {score:.4f}", flush=True)
             if score <= goal:

@@ -23,12 +23,13 @@ import published
 import store
 import trials
 from claims import BASELINE, Groups
-from questions import PLAN, SOURCE, runs_of
+from questions import PLAN, SOURCE, runs_of, with_tuned_values
 from store import REAL
 
-from lexicon import arms, checkpoint, cli, pairing
+from lexicon import arms, cli, pairing
 from lexicon.arms import ARMS
 from lexicon.pairing import Result
+from lexicon.settings import OLDER
 from lexicon.stats import Estimate
 
 results = ""  # the folder of results; by default real/
@@ -91,15 +92,21 @@ def tell_apart(
 def label(run: Result) -> str:
     """The corpus, the preset, and whatever departs from the preset."""
     config, hardware = run["config"], run["hardware"]
-    flags = [f"--{key}={value}" for key, value in pairing.departures(run).items()]
+    departures = sorted(pairing.departures(run).items(), key=lambda pair: pair[0] != "tflops")  # the budget first
+    flags = [f"--{key}={value}" for key, value in departures]
     flags += ["with the sizes of 0.2.0"] if pairing.has_fixed_sizes(run) else []
     about = f"{Path(config['data']).name} {run['paragraphs']:,}, {' '.join([config['preset'], *flags])}"
     return f"{about} ({hardware['device'].upper()} {hardware['dtype']})"
 
 
+def content_of(run: Result) -> str:
+    """What a label leaves out. Up to 0.3.0, `small` and `large` decayed the norms' gains."""
+    return json.dumps([run["corpus_sha256"], run["config"].get("decay_gains", True)], sort_keys=True)
+
+
 def group(found: Iterable[Result]) -> Groups:
     runs = sorted(found, key=lambda run: (run["config"]["preset"], run["paragraphs"], label(run)))
-    labels = tell_apart(runs, label, lambda run: json.dumps(run["corpus_sha256"], sort_keys=True))
+    labels = tell_apart(runs, label, content_of)
     members: dict[str, set[int]] = defaultdict(set)
     for name, example in dict(zip(labels, runs, strict=True)).items():
         flags = pairing.departures(example).items()
@@ -119,7 +126,7 @@ def name_arms(runs: list[Result]) -> None:
     """Two versions of an arm's file are two arms, and so is an arm with a dictionary from another source."""
 
     def name_of(run: Result) -> str:
-        config = checkpoint.IMPLIED | run["config"]
+        config = OLDER | run["config"]
         default = "" if config["language"] == "en" or config["dictionary"] else "simplemma"
         source = Path(config["source"] or default).name if run["dictionary_sha256"] else ""
         return run["arm"] + SOURCE + source if source else run["arm"]
@@ -144,7 +151,7 @@ def replaces(new: Result, old: Result) -> bool:
         new["arm"] == old["arm"] and new["config"]["vocab"] == old["config"]["vocab"] and new["seed"] == old["seed"]
     )
     other_tokens = old.get("tokens_sha256", new["tokens_sha256"]) != new["tokens_sha256"]
-    return (same_forest and new["dictionary_sha256"] != old["dictionary_sha256"]) or (same_size and other_tokens)
+    return (same_forest and not pairing.same_dictionary(new, old)) or (same_size and other_tokens)
 
 
 def pairs_among(names: Collection[str]) -> list[tuple[str, str]]:
@@ -264,7 +271,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     stored = store.read(folder)
     audits = [record for place in (folder, folder / "runs") for record in store.read(place / "audit", store.as_json)]
     tried = store.read(folder / trials.FOLDER)
-    runs = [dict(run.result) for run in stored]
+    runs = [with_tuned_values(run.result) for run in stored]
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
     groups = group(runs)
@@ -276,7 +283,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [own + MARKER]
     of_the_plan = ladder.tables(runs, folder / "seen-once.log") + budgets.tables(runs)
-    of_the_plan += trials.tables([trial.result for trial in tried])
+    of_the_plan += trials.tables([with_tuned_values(trial.result) for trial in tried])
     for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]

@@ -14,7 +14,7 @@ import report
 import store
 from store import Stored
 
-from lexicon import cli, minimal_pairs, pairing, probe
+from lexicon import cli, minimal_pairs, pairing, probe, train
 from lexicon.arms import ARMS
 from lexicon.jobs import Job, Runner
 from lexicon.minimal_pairs import Pair
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(all(map(str.isdecimal, cfg.paras.split(","))), "--paras takes whole numbers with commas between")
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
     cli.require(not cli.split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
-    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(Path(cfg.runs), cfg.jobs, any_code=True)
+    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(train, Path(cfg.runs), cfg.jobs, any_code=True)
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):

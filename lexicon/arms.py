@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lexicon import bert, own, own_model, presets
-from lexicon.cli import Config, InputError, require
+from lexicon.cli import InputError, require
 from lexicon.dataset import Data
+from lexicon.flops import trunk_of
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding, free_embedding
 from lexicon.own import OwnArm, Table
-from lexicon.presets import trunk_of
+from lexicon.settings import Config
 from lexicon.tokens import LEX
 
 # ---- Tables ----
@@ -54,6 +55,11 @@ class Arm(NamedTuple):
     forest: str = ""  # the dictionary that its tokens or its table need: v6 is inflection, and v3 adds derivation
     like: str = ""  # the arm whose tuned values it has, where tuned.csv gives it none of its own
     file: OwnArm | None = None
+
+    @property
+    def model_file(self) -> str:
+        """The path of the user's file, if that defines the model."""
+        return self.file.path if self.file and self.file.model else ""
 
 
 ARMS = {
@@ -161,12 +167,12 @@ def seeded_model(cfg: Config, make_table: Callable[[], Table], make_gpt: Callabl
     torch.default_generator.manual_seed(2 * cfg.seed)
     table = make_table()
     torch.default_generator.manual_seed(2 * cfg.seed + 1)
-    return make_gpt(trunk_of(vars(cfg)), table)
+    return make_gpt(trunk_of(cfg), table)
 
 
 def build_model(arm: Arm, cfg: Config, data: Data) -> GPT:
     if not (arm.file and arm.file.model):
         return seeded_model(cfg, partial(arm.table, cfg, data))
     model = seeded_model(cfg, partial(arm.table, cfg, data), partial(arm.file.gpt, seed=cfg.seed))
-    vars(model)["extra_flops"] = own_model.extra_flops(model, cfg.batch_size)
+    own_model.admit(model, cfg, data, arm.file.path)
     return model

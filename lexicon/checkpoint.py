@@ -1,8 +1,8 @@
 """A run's checkpoint: a zip of plain arrays, with checksums and without pickles.
 
 `meta` is JSON with the config, the tokenizer and the progress. `folded/*` is the model to score and sample: the best so
-far on the validation split, or the latest if none has been scored. `model/*`, `optimizer/*` and `muon/*` are what
---resume goes on from.
+far on the validation split, or the latest if none has been scored. --resume goes on from `model/*`, and from a
+group for each optimiser, which has the optimiser's name.
 """
 
 import json
@@ -16,20 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lexicon import cli
+from lexicon import cli, origins
 from lexicon.cli import InputError, require
+from lexicon.flops import trunk_of
 from lexicon.model import GPT
-from lexicon.presets import trunk_of
+from lexicon.settings import OLDER
 from lexicon.tokens import Tokenizer
 
 FORMAT = 1
 NAME = "checkpoint.npz"
-OPTIMIZERS = "optimizer", "muon"  # the checkpoint's groups, in the order of optim.make_optimizers
-
-# To add a flag to train.py, add the value that gives the behaviour from before it. Older runs then pair with new runs,
-# and resume.
-IMPLIED = {"trunk": "gpt2", "repeat_decay": 0.0, "optimizer": "adamw", "muon_lr": 0.02, "beta2": 0.999}
-IMPLIED |= {"windows": "random", "tflops": None, "language": "en", "source": "", "negatives": 0}
 
 Weights = dict[str, Tensor]
 
@@ -62,8 +57,8 @@ def load(folder: Path, *groups: str) -> tuple[dict[str, Any], list[Weights]]:
             meta = json.loads(arrays["meta"].tobytes())
             stored_format = int(meta["format"])
             if stored_format <= FORMAT:  # try all that the callers go on to trust
-                meta["config"] = IMPLIED | meta["config"]
-                trunk_of(meta["config"])
+                meta["config"] = OLDER | meta["config"]
+                origins.config_of(meta["config"])
                 Tokenizer.from_json(meta["tokenizer"])
                 Progress(**meta["progress"])
             weights = []
@@ -86,7 +81,7 @@ def restore(model: nn.Module, weights: Weights) -> None:
 
 
 def folded_model(config: dict[str, Any], vocab_size: int, weights: Weights, make: Callable[..., GPT] = GPT) -> GPT:
-    model = make(trunk_of(config), nn.Embedding(vocab_size, config["n_embd"]))
+    model = make(trunk_of(origins.config_of(config)), nn.Embedding(vocab_size, config["n_embd"]))
     restore(model, weights)
     return model.eval()
 

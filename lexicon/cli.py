@@ -9,16 +9,16 @@ import shutil
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import filelock
 
 from lexicon import ROOT
 
-Config = argparse.Namespace
+Options = argparse.Namespace  # the flags of a script other than train.py
 
 
 class InputError(ValueError):
@@ -45,43 +45,53 @@ def assignments(module: ast.Module) -> Iterator[tuple[str, ast.Assign | ast.AnnA
             yield node.target.id, node
 
 
-def flags(
-    script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False, kinds: Mapping[str, type] | None = None
-) -> tuple[dict, dict]:
-    """The values of a script's constants, and the values that the command line gives. `script` is its globals().
+class Option(NamedTuple):
+    name: str
+    kind: type
+    default: Any
+    help: str
 
-    A constant in lower case is a flag, and its comment is the help. Its type is in `kinds`, or else that of its value,
-    or int if that is None.
-    """
-    parser = Parser(description=script["__doc__"], allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+def parse(about: str, options: Iterable[Option], argv: Sequence[str] | None, folder: bool = False) -> dict[str, Any]:
+    """The values that a command line gives."""
+    parser = Parser(description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     if folder:
         parser.add_argument("folder", metavar="DIR", help="the folder of a run")
-    source = Path(script["__file__"]).read_text(encoding="utf-8-sig")
-    defaults = {}
-    for name, node in dict(assignments(ast.parse(source))).items():
-        value = script[name]
-        if not name.islower() or not isinstance(value, str | int | float | None):
-            continue
-        kind = (kinds or {}).get(name, int if value is None else type(value))
-        defaults[name] = float(value) if kind is float and isinstance(value, int) else value
-        comment = source.split("\n")[node.lineno - 1].partition("  # ")[2]
-        text = (comment if value in (None, "") else f"{comment} (default: {value})").replace("%", "%%")
+    for name, kind, default, comment in options:
+        text = (comment if default in (None, "") else f"{comment} (default: {default})").replace("%", "%%")
         if kind is bool:
             parser.add_argument(f"--{name}", help=text, type=boolean, nargs="?", const=True, metavar="true|false")
         else:
             parser.add_argument(f"--{name}", help=text, type=kind, metavar=kind.__name__.upper())
-    given = vars(parser.parse_args(argv))
-    for values in defaults, given:  # a shell does not expand the ~ in --out=~/x
-        for name, value in values.items():
-            if isinstance(value, str) and name not in ("prompt", "text"):
-                values[name] = os.path.expanduser(value)
-    return defaults, given
+    return with_home(vars(parser.parse_args(argv)))
 
 
-def configure(script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False) -> Config:
+def with_home(values: dict[str, Any]) -> dict[str, Any]:
+    """A shell does not expand the ~ in --out=~/x."""
+    paths = {name: value for name, value in values.items() if isinstance(value, str) and name not in ("prompt", "text")}
+    return values | {name: os.path.expanduser(path) for name, path in paths.items()}
+
+
+def flags(script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False) -> tuple[dict, dict]:
+    """The values of a script's constants, and the values that the command line gives. `script` is its globals().
+
+    A constant in lower case is a flag, and its comment is the help. Its type is that of its value, or int for None.
+    """
+    source = Path(script["__file__"]).read_text(encoding="utf-8-sig")
+    options = []
+    for name, node in dict(assignments(ast.parse(source))).items():
+        value = script[name]
+        if name.islower() and isinstance(value, str | int | float | None):
+            comment = source.split("\n")[node.lineno - 1].partition("  # ")[2]
+            options.append(Option(name, int if value is None else type(value), value, comment))
+    defaults = with_home({option.name: option.default for option in options})
+    return defaults, parse(script["__doc__"], options, argv, folder)
+
+
+def configure(script: Mapping[str, Any], argv: Sequence[str] | None, folder: bool = False) -> Options:
     defaults, given = flags(script, argv, folder)
-    return Config(**defaults | given)
+    return Options(**defaults | given)
 
 
 def split_flags(argv: Sequence[str] | None, names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -142,7 +152,7 @@ def read_sources() -> dict[str, str]:
     """Our modules' text. Of a clone's root, only the files that a run imports: a user's own may stand there too."""
     paths = [
         *Path(__file__).parent.glob("*.py"),
-        *(ROOT / f"{name}.py" for name in ("train", "probe", "model", "morph", "portable")),
+        *(ROOT / f"{name}.py" for name in ("probe", "model", "morph", "portable")),
     ]
     return {path.stem: path.read_text(encoding="utf-8-sig") for path in sorted(paths)}
 

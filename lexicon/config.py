@@ -1,143 +1,160 @@
-"""train.py's constants, its preset and its flags -> the checked config of one run."""
+"""The config of a run: the defaults, then the preset, then what follows from the text, then the user's flags."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
-from lexicon import arms, bpe, checkpoint, cli, fitting, optim, presets, runs
-from lexicon.cli import Config, require
+from lexicon import arms, checkpoint, cli, flops, origins, presets, runs, settings
+from lexicon.cli import require
 from lexicon.corpus import Text
-from lexicon.dataset import Data
-from lexicon.presets import STUDY, Values
+from lexicon.settings import DECAYS, DEFAULTS, FLAGS, INPUT, LENGTHS, PLACE, Config, Values
 
-LENGTHS = "steps", "tflops", "passes"  # the first that has a value sets a run's length
-DECAYS = "weight_decay", "repeat_decay"  # giving either leaves the other at the preset's value
-CHOICES = {"trunk": ("gpt2", "modern"), "optimizer": ("adamw", "muon"), "windows": optim.WINDOWS}
-CHOICES |= {"schedule": optim.SCHEDULES}
-MAY_BE_ZERO = {"seed", "repeat_decay", "table_lr", "weight_decay", "grad_clip", "warmup", "micro_batch", "save_every"}
-MAY_BE_ZERO |= {"negatives"}
+SHAPE = "n_layer", "n_head", "n_embd", "block_size"
+KINDS = {name: (get_args(kind) or [kind])[0] for name, kind in get_type_hints(Config).items()}  # `int | None` is int
+
+Script = Mapping[str, Any]  # the globals() of train.py
 
 
-def read_flags(script: Mapping[str, Any], argv: Sequence[str] | None) -> tuple[Values, Values]:
-    """The constants, and what the user chose: constants that no longer have the study's values, and the flags."""
-    shipped = STUDY | {"preset": "study", "arm": "affine", "dtype": "auto", "compile": False}
-    kinds = {key: type(value) for key, value in shipped.items() if value is not None} | {"tflops": float}
-    constants, given = cli.flags(script, argv, kinds=kinds)
-    chosen = {key: constants[key] for key in shipped if constants[key] != shipped[key]} | given
-    if "arm" in chosen:  # best:rank=8
-        chosen["arm"], own_flags = arms.take_settings(chosen["arm"])
-        chosen |= cli.flags(script, own_flags, kinds=kinds)[1]
-    return constants, chosen
+# ---- Before the text is read ----
 
 
-def configure(script: Mapping[str, Any], argv: Sequence[str] | None) -> Config:
-    """The constants, under the preset's values for the arm, under the run to resume, under the user's choices."""
-    constants, chosen = read_flags(script, argv)
-    wanted: Values = constants | {"compile": None} | chosen
-    wanted["base"] = arms.base_of(wanted["arm"])
-    if "preset" not in chosen and wanted["data"] == "demo":
-        wanted["preset"] = "tiny"
-    budget = None if chosen.keys() & {"n_embd", "n_head", "steps"} else chosen.get("tflops")  # which may set the shape
-    values = wanted | presets.values(wanted["preset"], arms.kin(arms.stands_for(wanted)), budget)
-    if chosen.keys() & LENGTHS:  # a length that the user chose replaces the preset's, in whatever unit
-        values |= {"steps": None, "tflops": None}
-    cfg = Config(**values | chosen)
-    cfg.table_lr = cfg.table_lr or cfg.lr
-    cfg.from_text = []  # the values that `choose_vocab` and `choose_decay` go on to set
-    if cfg.preset in presets.FOLLOW_THE_TEXT:
-        cfg.from_text += [] if "vocab" in chosen else ["vocab"]
-        cfg.from_text += [] if chosen.keys() & DECAYS else DECAYS
+def read_flags(script: Script, argv: Sequence[str] | None) -> Values:
+    """What the user chose: the script's constants that differ from the defaults, and the flags."""
+    options = [cli.Option(name, KINDS[name], DEFAULTS[name], help_of(name)) for name in FLAGS]
+    edited = [f"--{name}={script[name]}" for name in FLAGS if script.get(name) not in (None, DEFAULTS[name])]
+    given = cli.parse(script["__doc__"], options, edited) | cli.parse(script["__doc__"], options, argv)
+    if "arm" in given:  # best:rank=8
+        given["arm"], own_flags = arms.take_settings(given["arm"])
+        given |= cli.parse(script["__doc__"], options, own_flags)
+    return given
+
+
+def help_of(name: str) -> str:
+    own = FLAGS[name]
+    return f"{', '.join(own.choices)}: {own.help}" if own.choices else own.help
+
+
+def configure(script: Script, argv: Sequence[str] | None) -> Config:
+    """The values that are left to the text are marked so, and `for_text` and `for_tokens` go on to set them."""
+    given = read_flags(script, argv)
+    cfg = with_flags(preset_for(given), given)
     if cfg.resume:
-        cfg = resumed(cfg, chosen)
-    check(cfg)
-    for key in sorted(chosen.keys() & unused(cfg)):
-        cli.hint(f"warning: --{key} has no effect on this run of {cfg.arm}")
+        cfg = resumed(cfg, given)
+    settings.check(cfg)
+    for name in sorted(given.keys() & unused(cfg)):
+        cli.hint(f"warning: --{name} has no effect on this run of {cfg.arm}")
     return cfg
 
 
-def choose_vocab(cfg: Config, text: Text) -> None:
-    """Unless the user has: the value that was tuned on this very text, or else the one that suits its size."""
-    if not cfg.resume and "vocab" in cfg.from_text:
-        tuned = tuned_on(cfg, text)
-        cfg.vocab = tuned["vocab"] if tuned else vocab_by_rule(cfg, text.chars)
+def preset_for(given: Values) -> Config:
+    """The preset's values for the arm."""
+    arm = given.get("arm", DEFAULTS["arm"])
+    preset = given.get("preset", "tiny" if given.get("data") == "demo" else "study")
+    cfg = Config(arm=arm, preset=preset, base=arms.base_of(arm))
+    may_grow = not given.keys() & {"n_embd", "n_head", "steps"}
+    cfg = cfg.with_values("preset", **presets.values(preset, given.get("tflops") if may_grow else None))
+    return cfg.with_values("arm", **presets.tuned_values(preset, arms.kin(cfg.base or arm)))
 
 
-def vocab_by_rule(cfg: Config, chars: int) -> int:
-    sizes, budget = sizes_of(cfg), None if cfg.steps else cfg.tflops
-    n_tokens = math.ceil(chars / presets.CHARS_PER_TOKEN)
-    passes = optim.rough_passes(cfg, presets.vocab_for(sizes, chars, budget), n_tokens)
-    return presets.vocab_for(sizes, chars, budget, passes)
+def with_flags(usual: Config, given: Values) -> Config:
+    cfg, lengths = usual, given.keys() & LENGTHS
+    if given.get("schedule", usual.schedule) == "constant":
+        lengths.discard("passes")
+    if lengths:  # the user's length replaces the preset's, in whatever unit
+        cfg = cfg.with_values("flag", steps=None, tflops=None)
+
+    of_the_text = ["vocab", *DECAYS] if usual.preset in presets.FOLLOW_THE_TEXT else []
+    cfg = replace(cfg, chosen_by=cfg.chosen_by | dict.fromkeys(of_the_text, "text"))
+    if given.keys() & DECAYS:  # giving either leaves the other at the preset's value
+        cfg = cfg.with_values("flag", weight_decay=usual.weight_decay, repeat_decay=usual.repeat_decay)
+    cfg = tidy(cfg.with_values("flag", **given))
+
+    before, after = settings.method_of(vars(tidy(usual))), settings.method_of(vars(cfg))
+    changed = [name for name in after if name in given and (name in of_the_text or before[name] != after[name])]
+    return replace(cfg, departures=[name for name in changed if after[name] is not None])
 
 
-def vocab_without_rare(cfg: Config, data: Data) -> int:
-    """The rule knows only a text's length. If it has few words, a BPE of that size ends in rare merges."""
-    text = data.splits["train"]
-    by_rule = not cfg.resume and "vocab" in cfg.from_text and not tuned_on(cfg, text)
-    if by_rule and data.tokenizer.kind == "bpe-trained":
-        return bpe.size_without_rare(data.tokenizer, text, sizes_of(cfg).fewest_uses)
-    return data.tokenizer.vocab_size
+def tidy(cfg: Config) -> Config:
+    return replace(cfg, table_lr=cfg.table_lr or cfg.lr, **settings.unused_lengths(vars(cfg)))
 
 
-def choose_decay(cfg: Config, data: Data) -> None:
-    """As `choose_vocab`. It depends on the passes, and so on the tokens."""
-    if not cfg.resume and "weight_decay" in cfg.from_text:
-        n_tokens = len(data.streams["train"])
-        passes = optim.rough_passes(cfg, data.tokenizer.vocab_size, n_tokens)
-        decay = presets.decay_for(sizes_of(cfg), n_tokens / (cfg.batch_size * cfg.block_size), passes)
-        values = tuned_on(cfg, data.splits["train"]) or {"weight_decay": decay, "repeat_decay": 0.0}
-        cfg.weight_decay, cfg.repeat_decay = values["weight_decay"], values["repeat_decay"]
-
-
-def sizes_of(cfg: Config) -> presets.Sizes:
-    return arms.sizes_of(arms.stands_for(vars(cfg)))
-
-
-def tuned_on(cfg: Config, text: Text) -> Values | None:
-    corpus = presets.known_corpus(vars(cfg), text.sha256)
-    return presets.values(cfg.preset, arms.kin(arms.stands_for(vars(cfg))), corpus=corpus) if corpus else None
-
-
-def resumed(cfg: Config, chosen: Values) -> Config:
+def resumed(cfg: Config, given: Values) -> Config:
+    """The run's own config. A flag that differs from it is kept, so that the run can refuse it."""
     folder = Path(cfg.out or runs.find_run(cfg))
     advice = "leave out --resume to start a run"
     require((folder / checkpoint.NAME).exists(), f"nothing to resume: {folder} has no {checkpoint.NAME}; {advice}")
-    saved = checkpoint.load(folder)[0]["config"]
-    named = saved["arm"] in arms.ARMS or "arm" in chosen
-    require(named, f"the run's arm is a file, which is used only if you name it: add --arm={saved['arm']}")
-    forgotten = runs.FREE_ON_RESUME - {"dtype", "micro_batch"}  # those two change the rounding
-    kept = {key: value for key, value in saved.items() if key not in forgotten}
-    cfg = Config(**vars(cfg) | kept | chosen | {"out": str(folder)})
-    cfg.table_lr = cfg.table_lr or cfg.lr
-    cfg.from_text = saved.get("from_text")  # None for a run from before values followed the text
-    return cfg
-
-
-def check(cfg: Config) -> None:
-    for key, choices in CHOICES.items():
-        require(vars(cfg)[key] in choices, f"unknown --{key}={vars(cfg)[key]}; choose from {', '.join(choices)}")
-    for key, value in vars(cfg).items():
-        if type(value) in (int, float):
-            require(abs(value) < 2**62, f"--{key} must be a finite number, and less than 2^62")
-            if key in MAY_BE_ZERO:
-                require(value >= 0, f"--{key} must be 0 or more")
-            elif key in checkpoint.IMPLIED or key in STUDY or key == "paras":
-                require(value > 0, f"--{key} must be above 0")
-    require(cfg.negatives != 1, "--negatives must be 0, or 2 or more")
-    require(cfg.beta2 < 1, "--beta2 must be less than 1")
-    fitting.check_size(cfg.vocab)
-    require(cfg.n_embd % cfg.n_head == 0, f"--n_embd={cfg.n_embd} must be a multiple of --n_head={cfg.n_head}")
-    even_heads = cfg.n_embd // cfg.n_head % 2 == 0
-    require(even_heads or cfg.trunk == "gpt2", "rotary positions need heads of even width; change --n_embd or --n_head")
+    saved = origins.config_of(checkpoint.load(folder)[0]["config"])
+    named = saved.arm in arms.ARMS or "arm" in given
+    require(named, f"the run's arm is a file, which is used only if you name it: add --arm={saved.arm}")
+    for name, own in FLAGS.items():
+        if own.role == PLACE and name not in ("dtype", "micro_batch"):  # those two change the rounding
+            saved = saved.with_values(cfg.by(name), **{name: getattr(cfg, name)})
+    return tidy(replace(saved, **given | {"out": str(folder)}))
 
 
 def unused(cfg: Config) -> set[str]:
     """The flags that this run's other flags leave without effect."""
-    found = {"passes", "negatives"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
-    if cfg.steps:
-        found |= {"tflops", "passes"}
-    if cfg.tflops:
-        found.add("passes")
+    found = {"negatives"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
+    found |= settings.unused_lengths(vars(cfg)).keys()
     if cfg.optimizer != "muon":
         found.add("muon_lr")
     return found | (arms.unused_flags(cfg.arm) - arms.OF_A_DICTIONARY)  # a comparison gives those to all its arms
+
+
+def is_plain(cfg: Config) -> bool:
+    """Whether the user has left the preset's method as it is, and reads the corpus as usual."""
+    inputs = [name for name, own in FLAGS.items() if own.role == INPUT and name != "data"]
+    return set(cfg.departures) <= {"seed"} and all(getattr(cfg, name) == DEFAULTS[name] for name in inputs)
+
+
+# ---- What follows from the text ----
+
+
+def for_text(cfg: Config, text: Text) -> Config:
+    """The budget, the batch and the vocabulary that suit a training text of this size, unless the user has chosen."""
+    if cfg.resume or cfg.preset not in presets.FOLLOW_THE_TEXT:
+        return cfg
+    chars = text.chars
+    cfg, most = within_reach(cfg, chars)
+    if cfg.by("batch_size") != "flag" and (size := presets.batch_for(cfg.batch_size, chars)) != cfg.batch_size:
+        cfg = cfg.with_values("text", batch_size=size)
+    if cfg.by("vocab") == "text":
+        sizes, n_tokens = sizes_of(cfg), math.ceil(chars / presets.CHARS_PER_TOKEN)
+        vocab = presets.vocab_for(sizes, chars, cfg.tflops)
+        passes = flops.rough_passes(replace(cfg, spend=most), vocab, n_tokens)  # a --spend of the user's sets no size
+        letters = set().union(*text) if chars < presets.SMALL_TEXT else set()
+        alphabet = sum(not letter.isascii() for letter in letters)
+        cfg = replace(cfg, vocab=presets.vocab_for(sizes, chars, cfg.tflops, passes, alphabet))
+    return cfg.with_values("text", spend=most) if most and not cfg.spend else cfg
+
+
+def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
+    """The TFLOPs that the text can use, if the budget is more. Then the model grows only as far as those allow."""
+    most = presets.most_tflops(chars)
+    if not cfg.tflops or cfg.schedule == "constant":
+        return cfg, None
+    if cfg.tflops > most and cfg.by("n_embd") == cfg.by("n_head") == "preset":
+        usual = presets.values(cfg.preset, most)
+        smaller = [
+            name for name in (*SHAPE, "batch_size") if cfg.by(name) != "flag" and usual[name] != getattr(cfg, name)
+        ]
+        cfg = cfg.with_values("text", **{name: usual[name] for name in smaller})
+    if cfg.preset == "large" or any(name in cfg.departures for name in SHAPE):  # which makes a pass dearer, or cheaper
+        cost, of_small = (flops.flops_per_token(flops.trunk_of(own), 1000) for own in (cfg, Config(**presets.SMALL)))
+        most = presets.rounded(most * cost / of_small)
+    return cfg, most if cfg.tflops > most else None
+
+
+def for_tokens(cfg: Config, vocab_size: int, n_tokens: int) -> Config:
+    """The decay, which depends on the passes, and so on the tokens."""
+    if cfg.resume or cfg.by("weight_decay") != "text":
+        return cfg
+    passes = flops.rough_passes(cfg, vocab_size, n_tokens)
+    decay = presets.decay_for(sizes_of(cfg), n_tokens / cfg.batch_tokens, passes)
+    return replace(cfg, weight_decay=decay, repeat_decay=0.0)
+
+
+def sizes_of(cfg: Config) -> presets.Sizes:
+    return arms.sizes_of(cfg.base or cfg.arm)

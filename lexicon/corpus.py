@@ -1,10 +1,12 @@
 """A file, a folder or a download -> paragraphs, in three splits that do not leak into each other."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 from lexicon.cli import hint, require
@@ -13,7 +15,11 @@ from lexicon.folders import SPLITS, is_our_output, sort_folder, walk
 from lexicon.readers import read
 
 NAMED = "demo", "wikitext", "wikipedia"  # the corpora that are no path
-MAX_HELD_OUT = 1000  # paragraphs each for validation and test, where a corpus does not bring them
+
+# Where a corpus does not bring a validation or a test split, one is held out.
+PARTS = 20  # each is one part in this many
+MOST_CHARS, MOST_PARAGRAPHS = 500_000, 1000  # of one that is taken in stretches, and of one that is taken from the end
+STRETCHES = 20
 
 Source = Callable[[], Iterator[str]]  # each call reads the paragraphs anew
 
@@ -67,14 +73,14 @@ def read_demo() -> Iterator[str]:
     return filter(None, first.values())
 
 
-def wikipedia(language: str) -> dict[str, Source]:
-    """The held-out text is the end of the first file, so that a small --paras fetches no other."""
+def wikipedia(language: str, rule: str) -> dict[str, Source]:
+    """The held-out text is from the first file, so that a small --paras fetches no other."""
     first, *others = wikipedia_files(language)
-    found = hold_out(partial(read_wikipedia, [first]), ["valid", "test"], "wikipedia")
+    found = take_out(partial(read_wikipedia, [first]), ["valid", "test"], "wikipedia", rule)
     return found | {"train": lambda: chain(found["train"](), read_wikipedia(others))}
 
 
-def sources(data: str, language: str = "en") -> dict[str, Source]:
+def sources(data: str, language: str = "en", rule: str = "stretches") -> dict[str, Source]:
     """The readers of the corpus's own splits, or the one reader "all" if it has none."""
     path = Path(data).expanduser()
     if data in NAMED and path.exists() and not is_our_output(path):
@@ -85,7 +91,7 @@ def sources(data: str, language: str = "en") -> dict[str, Source]:
     if data == "wikitext":
         return {SPLITS[split]: partial(read_wikitext, split) for split in WIKITEXT_FILES}
     if data == "wikipedia":
-        return wikipedia(language)
+        return wikipedia(language, rule)
     require(
         data and path.exists(), f"no such file or folder: {data!r}; --data takes demo, wikitext, wikipedia or a path"
     )
@@ -95,64 +101,74 @@ def sources(data: str, language: str = "en") -> dict[str, Source]:
     return {"all": partial(read, [path])}
 
 
-def part(source: Source, start: int, stop: int | None) -> Source:
-    return lambda: islice(source(), start, stop)
+def in_stretches(starts: Sequence[int], names: list[str]) -> dict[int, str]:
+    """Paragraph -> its held-out split. `starts` has the characters before each paragraph, and last those of all.
+
+    The splits take turns at evenly spaced places. Each takes whole paragraphs there until it has its share so far, so
+    one that got too much at one place gets less at the next.
+    """
+    n_paragraphs, n_chars = len(starts) - 1, starts[-1]
+    size, n_places = min(n_chars / PARTS, MOST_CHARS), STRETCHES * len(names)
+    owed = dict.fromkeys(names, 0.0)
+    held: dict[int, str] = {}
+    i = 0
+    for place in range(n_places):
+        name = names[place % len(names)]
+        owed[name] += size / STRETCHES
+        i = max(i, bisect_left(starts, n_chars * (place + 0.25) / n_places))
+        while i < n_paragraphs and owed[name] >= min(n_chars / n_paragraphs, size) / 2:  # whatever its own length
+            if (length := starts[i + 1] - starts[i]) <= 1.5 * size:
+                held[i] = name
+                owed[name] -= length
+            i += 1
+    return held
 
 
-def hold_out(source: Source, names: list[str], data: str) -> dict[str, Source]:
-    """Cut these splits from the end of a text: 5% each. The rest is for training."""
-    total = sum(1 for _ in source())
+def at_the_end(starts: Sequence[int], names: list[str]) -> dict[int, str]:
+    """The same for the last paragraphs, which runs up to 0.3.0 held out."""
+    n_paragraphs = len(starts) - 1
+    size = min(n_paragraphs // PARTS, MOST_PARAGRAPHS)
+    return {n_paragraphs - len(names) * size + i: names[i // size] for i in range(len(names) * size)}
+
+
+RULES = {"stretches": in_stretches, "end": at_the_end}
+
+
+def take_out(source: Source, names: list[str], data: str, rule: str) -> dict[str, Source]:
+    """Take these splits out of a text. The rest is for training."""
+    starts = array("q", accumulate((len(paragraph) + 1 for paragraph in source()), initial=0))
+    total = len(starts) - 1
     require(total, f"{data} is empty; give --data some text, a paragraph a line")
-    held = min(total // 20, MAX_HELD_OUT)
-    require(held, f"{data} is too short: {total} paragraphs (lines), and holding out 5% takes 20; add more text")
-    end = total - len(names) * held
-    found = {"train": part(source, 0, end)}
-    for i, name in enumerate(names):
-        found[name] = part(source, end + i * held, end + (i + 1) * held)
-    return found
+    short = f"{data} is too short: {total} paragraphs (lines), and holding out 5% takes 20; add more text"
+    require(total >= PARTS, short)
+    held = RULES[rule](starts, names)
+    uneven = f"most of {data} is in a few long lines, so 5% of it cannot be held out; split them into paragraphs"
+    require(set(held.values()) == set(names), uneven)
+
+    def read_split(name: str) -> Iterator[str]:
+        return (paragraph for i, paragraph in enumerate(source()) if held.get(i, "train") == name)
+
+    return {name: partial(read_split, name) for name in ("train", *names)}
 
 
-def three_splits(found: dict[str, Source], data: str, paras: int | None) -> Splits:
+def three_splits(found: dict[str, Source], data: str, paras: int | None, rule: str) -> Splits:
     require(found.keys() & {"all", "train"}, f"{data} has held-out splits but no training split; add a train.txt")
     if missing := [name for name in ("valid", "test") if name not in found]:
         if "train" in found:
-            hint(f"{data} has no {missing[0]} split, so the end of its training text is held out as one")
-        found = found | hold_out(found.get("train") or found["all"], missing, data)
-    splits = {name: measure(part(found[name], 0, paras if name == "train" else None)) for name in ("train", "valid")}
-    splits["test"] = measure(found["test"])
+            hint(f"{data} has no {missing[0]} split, so a part of its training text is held out as one")
+        found = found | take_out(found.get("train") or found["all"], missing, data, rule)
+    splits = {"train": measure(lambda: islice(found["train"](), paras))}
+    splits |= {name: measure(found[name]) for name in ("valid", "test")}
     for name, text in splits.items():
         require(text.paragraphs, f"the {name} split of {data} is empty; give it some text, a paragraph a line")
     return splits
 
 
-def load(data: str, paras: int | None = None, language: str = "en") -> Splits:
+def load(data: str, paras: int | None = None, language: str = "en", hold_out: str = "stretches") -> Splits:
     """The splits train (its first `paras` paragraphs), valid and test. This reads them, and so checks them."""
+    require(hold_out in RULES, f"unknown --hold_out={hold_out}; choose from {', '.join(RULES)}")
     require(paras is None or paras >= 1, "--paras must be 1 or more; leave it out to use every paragraph")
-    splits = three_splits(sources(data, language), data, paras)
+    splits = three_splits(sources(data, language, hold_out), data, paras, hold_out)
     if paras and splits["train"].paragraphs < paras:
         hint(f"--paras={paras}, but {data} has only {splits['train'].paragraphs:,} training paragraphs; using them all")
     return splits
-
-
-def fingerprint(paragraph: str) -> bytes:
-    return hashlib.blake2b(paragraph.strip().encode(), digest_size=8).digest()
-
-
-def overlap(text: Text, trained_on: Iterable[bytes]) -> tuple[int, float]:
-    """How many paragraphs of a text have one of these fingerprints, and their share of its characters."""
-    seen = set(map(fingerprint, text)).intersection(trained_on)
-    sizes = [len(paragraph) + 1 for paragraph in text if fingerprint(paragraph) in seen]
-    return len(sizes), sum(sizes) / text.chars
-
-
-def count_leaks(splits: Splits, refuse: bool = True) -> dict[str, int]:
-    """For each held-out split, its paragraphs that also stand in the training text."""
-    counts = {}
-    for name in "valid", "test":
-        counts[name], share = overlap(splits[name], map(fingerprint, splits["train"]))
-        found = f"{counts[name]:,} of the {splits[name].paragraphs:,} paragraphs of the {name} split"
-        found += f" ({share:.1%} of its characters) also stand in the training text"
-        require(share <= 0.5 or not refuse, f"{found}; remove the duplicates")
-        if counts[name]:
-            hint(f"warning: {found}")
-    return counts

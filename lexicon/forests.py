@@ -82,6 +82,12 @@ def save(forest: Forest, path: Path) -> None:
 
 
 def digest(forest: Forest) -> str | None:
+    """Of all that tokens and tables are made from."""
+    return cli.digest([forest["parent"], forest.get("roots"), forest.get("cases")]) if forest else None
+
+
+def links_digest(forest: Forest) -> str | None:
+    """What runs up to 0.3.0 stored as the digest."""
     return cli.digest(forest["parent"]) if forest else None
 
 

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib.util import find_spec
@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lexicon import onednn
 from lexicon.cli import hint, require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -97,13 +96,6 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(cpu_features().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def has_slow_mkl(device: torch.device) -> bool:
-    """Without AVX-512, oneDNN is no faster."""
-    features = cpu_features()
-    is_recent_amd = "AMD" in features.get("cpu_name", "") and bool(features.get("avx512_f"))
-    return device.type == "cpu" and is_recent_amd and torch.backends.mkldnn.is_available()
-
-
 def has_triton(device: torch.device) -> bool:
     """Whether torch.compile can write kernels for a GPU."""
     return device.type == "cuda" and bool(find_spec("triton")) and torch.cuda.get_device_capability(device)[0] >= 7
@@ -163,7 +155,6 @@ def start(device_name: str, dtype_name: str = "fp32") -> Iterator[Machine]:
         require(device.type != "mps", "several processes cannot share MPS; use --device=cpu")
         # The others wait while one rank tokenizes, which for a large corpus takes hours.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24))
-    with onednn.products() if has_slow_mkl(device) else nullcontext():
-        yield Machine(device, dtype, rank, world)
+    yield Machine(device, dtype, rank, world)
     if world > 1:  # not after an error: NCCL would wait here for ranks that wait for this one, and torchrun ends them
         dist.destroy_process_group()

@@ -11,21 +11,40 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from lexicon import INSTALLED, arms, checkpoint, cli, corpus, hardware, optim, pairing, runs, sampled, train
+from lexicon import (
+    INSTALLED,
+    arms,
+    checkpoint,
+    cli,
+    config,
+    corpus,
+    flops,
+    hardware,
+    leaks,
+    optim,
+    pairing,
+    prepare,
+    runs,
+    sampled,
+)
 from lexicon.arms import Arm
-from lexicon.cli import Config
+from lexicon.batches import Batches
 from lexicon.dataset import Data
 from lexicon.own import split_settings
 from lexicon.pairing import Result
+from lexicon.settings import Config, method_of
+from lexicon.step import make_step
 
 
 @dataclass
 class Job:
+    script: Path
     flags: list[str]
     cfg: Config
     arm: Arm
@@ -53,6 +72,7 @@ class Job:
 
 @dataclass
 class Runner:
+    train: ModuleType  # the script that the jobs run
     folder: Path  # of the runs' own folders
     n_jobs: int
     any_code: bool = False  # whether a run that other code of ours trained will do
@@ -63,24 +83,27 @@ class Runner:
     def plan(self, flags: list[str]) -> Job:
         """This fills the caches, so that the jobs do not each do so."""
         with cli.without_repeats(self.said):
-            cfg = train.configure(flags)
-            text = cfg.data, cfg.paras, cfg.language
+            cfg = config.configure(vars(self.train), flags)
+            text = cfg.data, cfg.paras, cfg.language, cfg.hold_out
             if text not in self.splits:
                 self.splits[text] = corpus.load(*text)
-                corpus.count_leaks(self.splits[text])
+                leaks.count_leaks(self.splits[text])
             arm = arms.resolve(cfg.arm)
-            data = train.prepare(cfg, arm, self.splits[text])
+            cfg, data = prepare.prepare(cfg, arm, self.splits[text])
             if data.forest:
-                cli.hint(train.describe_dictionary(cfg, data))
+                cli.hint(prepare.describe_dictionary(cfg, data))
+            if cfg.by("spend") == "text":
+                cli.hint(prepare.describe_stop(cfg, data))
         with hardware.start(cfg.device, cfg.dtype) as machine:  # only runs alike in these pair, so each has its own
-            train.check_size(cfg, data, machine)
+            prepare.check_size(cfg, data, machine)
             where = machine.describe()
-        meta = runs.describe(cfg, arm, data)
+        code: runs.Code = self.train.CODE
+        meta = runs.describe(cfg, arm, data, code)
         first = self.first_read.setdefault((cfg.arm, cfg.language, cfg.source, cfg.dictionary, text), meta)
         require_same([key for key in ("arm", "dictionary") if meta[key] != first[key]], cfg.arm)
-        require_same([] if meta["code"] == runs.code_digest(cli.SOURCES) else ["code"], cfg.arm)
+        require_same([] if meta["code"] == code.at_start else ["code"], cfg.arm)
         name, suffix = runs.name_run(meta, data.splits["train"].paragraphs), "-{device}-{dtype}".format_map(where)
-        job = Job(flags, cfg, arm, data, meta, where, self.find(meta, name, suffix))
+        job = Job(code.script, flags, cfg, arm, data, meta, where, self.find(meta, name, suffix))
         if not runs.is_alive(job.folder):
             self.set_aside_if_other(job)  # a killed call may have left such a run
         return job
@@ -95,7 +118,7 @@ class Runner:
             return []
         others = runs.changed(stored, job.meta)
         others += [] if self.any_code or stored.get("code") == job.meta["code"] else ["code"]
-        others += [] if runs.method_of(stored["config"]) == runs.method_of(job.meta["config"]) else ["method"]
+        others += [] if method_of(stored["config"]) == method_of(job.meta["config"]) else ["method"]
         if others:
             job.folder.rename(job.folder.with_name(f"{job.folder.name}-changed-{uuid.uuid4().hex[:6]}"))
         return others
@@ -166,7 +189,7 @@ def last_step(job: Job) -> int:
 def start(job: Job, environment: dict[str, str]) -> None:
     resume = ["--resume"] if (job.folder / checkpoint.NAME).exists() else []
     python = [sys.executable, "-P"] if INSTALLED else [sys.executable]  # or our modules would hide the user's
-    command = [*python, train.__file__, *job.flags, f"--out={job.folder}", *resume]
+    command = [*python, str(job.script), *job.flags, f"--out={job.folder}", *resume]
     job.folder.parent.mkdir(parents=True, exist_ok=True)
     with open(job.stderr, "wb") as said:
         same_hashes = {"PYTHONHASHSEED": "0"}  # an own arm may call hash()
@@ -196,24 +219,23 @@ def count_jobs(cfg: Config) -> int:
 
 
 def rehearse(job: Job, n_jobs: int) -> tuple[int, float]:
-    """The FLOPs of a job's step, and the seconds of one FLOP. An arm that cannot train fails here, and at once."""
+    """The FLOPs of a job's step, and its seconds. An arm that cannot train fails here, and at once."""
     cfg, threads = job.cfg, torch.get_num_threads()
     with hardware.start(cfg.device, cfg.dtype) as machine:
         model = arms.build_model(job.arm, cfg, job.data).to(machine.device)
         torch.set_num_threads(max(threads // n_jobs, 1))
         try:
             with cli.blame(split_settings(cfg.arm)[0]):
-                flops = optim.step_flops(model, cfg)
-                step = train.make_step(model, optim.make_optimizers(model, cfg, machine), cfg, machine)
-                tokens, seconds = job.data.streams["train"], {}
-                loss_at = sampled.losses(tokens, job.data.tokenizer.vocab_size, cfg, 100, machine.device)
-                for number in 0, 99, 0, 99:  # a run's first step and its last, each twice
-                    model.head_loss, began = loss_at(number), time.perf_counter()
-                    step(optim.get_batch(tokens, cfg, number, machine)).item()
-                    seconds[number] = time.perf_counter() - began
+                cost, seconds = flops.step_flops(model, cfg), {}
+                batches = Batches(job.data.streams["train"], cfg, machine)
+                take_step = make_step(model, optim.make_optimizers(model, cfg, machine), batches, n_steps=100)
+                for step in 0, 99, 0, 99:  # a run's first step and its last, each twice
+                    began = time.perf_counter()
+                    take_step(step).item()
+                    seconds[step] = time.perf_counter() - began
         finally:
             torch.set_num_threads(threads)
-    return flops, ((1 - sampled.FULL_SHARE) * seconds[0] + sampled.FULL_SHARE * seconds[99]) / flops
+    return cost, (1 - sampled.FULL_SHARE) * seconds[0] + sampled.FULL_SHARE * seconds[99]
 
 
 def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> None:
@@ -222,9 +244,10 @@ def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> No
         missing = [job for job in own if not job.is_done()]
         if missing:
             cfg, streams = missing[0].cfg, missing[0].data.streams
-            flops, pace = rehearse(missing[0], n_jobs)
-            scoring = flops / (cfg.batch_size * cfg.block_size) * (len(streams["valid"]) + len(streams["test"]))
-            seconds += [5 + pace * (job.cfg.tflops * 1e12 + scoring) for job in missing + own[:1] * trials]
+            cost, pace = rehearse(missing[0], n_jobs)
+            scoring = (len(streams["valid"]) + len(streams["test"])) / cfg.batch_tokens  # in steps
+            for job in missing + own[:1] * trials:
+                seconds.append(5 + pace * (flops.count_steps(job.cfg, len(streams["train"]), cost) + scoring))
     if seconds:
         minutes = max(sum(seconds) / n_jobs, max(seconds)) / 60
         about = f"{minutes / 60:.1f} hours" if minutes > 100 else f"{max(minutes, 1):.0f} min"

@@ -10,10 +10,10 @@ import regex
 
 from lexicon import checkpoint, corpus, dataset, forests, wordlists
 from lexicon.analysers import ANALYSERS, analyse_words
-from lexicon.cli import Config
 from lexicon.dictionaries import link
 from lexicon.forests import Forest, Spelling
 from lexicon.morph import LETTERS
+from lexicon.settings import Config
 from lexicon.tokens import Tokenizer
 
 # Up to 0.2.0 an apostrophe ended a word, and capitals were lowered as Python does.
@@ -25,10 +25,14 @@ def data_of_run(cfg: Config, kind: str, splits: corpus.Splits, forest: Forest) -
     saved = checkpoint.load(Path(cfg.out))[0]
     if saved["corpus"] != corpus.hashes(splits) or saved["tokenizer"]["kind"] == "own":
         return None
-    if forests.digest(forest) != saved["dictionary"]:
+    if not is_of_run(forest, saved):
         forest = forest_of_run(saved, vars(cfg), splits["train"]) or forest
     make = partial(Tokenizer.from_json, saved["tokenizer"])
     return dataset.cached(kind, saved["tokenizer"], make, splits, forest, Path(cfg.cache))
+
+
+def is_of_run(forest: Forest, saved: Mapping[str, Any]) -> bool:
+    return saved["dictionary"] in (forests.digest(forest), forests.links_digest(forest))
 
 
 def forest_of_run(saved: Mapping[str, Any], config: Mapping[str, Any], text: corpus.Text) -> Forest | None:
@@ -39,7 +43,7 @@ def forest_of_run(saved: Mapping[str, Any], config: Mapping[str, Any], text: cor
     if not (same_flags and was_built):
         return None
     for path in Path(config["cache"]).glob(f"forest-{language}-*.json"):
-        if forests.digest(forest := forests.load(path)) == saved["dictionary"]:
+        if is_of_run(forest := forests.load(path), saved):
             return forest
     words = forests.count_words(text, OLD.pattern)
     if source in ANALYSERS:
@@ -47,7 +51,7 @@ def forest_of_run(saved: Mapping[str, Any], config: Mapping[str, Any], text: cor
     else:
         readings = wordlists.by_form(old_rows(Path(source)))
     forest = {"source": Path(source).name} | link(readings, text, words, OLD)
-    return forest if forests.digest(forest) == saved["dictionary"] else None
+    return forest if is_of_run(forest, saved) else None
 
 
 def old_rows(path: Path) -> Iterator[wordlists.Row]:

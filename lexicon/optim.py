@@ -1,70 +1,18 @@
-"""What a training step is made of: its batch, its learning rate, its cost in FLOPs, and its optimisers."""
+"""The optimisers, and the rate and the decay that they have at each step."""
 
 import math
-import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.flop_counter import FlopCounterMode
 
-from lexicon.cli import Config, require
+from lexicon.flops import NO_LIMIT
 from lexicon.hardware import Machine
-from lexicon.model import GPT, ComputedEmbedding, GPTConfig
-from lexicon.presets import trunk_of
-from lexicon.shards import Tokens
+from lexicon.model import GPT, ComputedEmbedding
+from lexicon.settings import Config
 
-NO_LIMIT = sys.maxsize  # the steps of a run that only the validation score stops
-
-
-# ---- Batches. They depend on the seed and the step, and on no state, so a resumed run gets the same. ----
-
-
-def random_starts(n_tokens: int, cfg: Config, step: int) -> Iterable[int]:
-    return np.random.default_rng([cfg.seed, step]).integers(n_tokens - cfg.block_size, size=cfg.batch_size)
-
-
-@lru_cache(maxsize=2)
-def starts_of_pass(n_tokens: int, block_size: int, seed: int, number: int) -> np.ndarray:
-    """Windows that tile the stream as a ring, from a random token, in a random order."""
-    rng = np.random.default_rng([seed, number, 1])
-    first = rng.integers(n_tokens)
-    return (first + block_size * rng.permutation(math.ceil(n_tokens / block_size))) % n_tokens
-
-
-def pass_starts(n_tokens: int, cfg: Config, step: int) -> Iterable[int]:
-    for window in range(step * cfg.batch_size, (step + 1) * cfg.batch_size):
-        number, place = divmod(window, math.ceil(n_tokens / cfg.block_size))
-        yield starts_of_pass(n_tokens, cfg.block_size, cfg.seed, number)[place]
-
-
-WINDOWS = {"random": random_starts, "passes": pass_starts}
-
-
-def get_batch(tokens: Tokens, cfg: Config, step: int, machine: Machine) -> Tensor:
-    """This rank's share of the step's windows: [B, T + 1]."""
-    starts = list(WINDOWS[cfg.windows](len(tokens), cfg, step))
-    windows = []
-    for start in starts[machine.rank :: machine.world]:
-        end = start + cfg.block_size + 1
-        windows.append(np.concatenate([tokens[start:end], tokens[: max(end - len(tokens), 0)]]))  # round the ring
-    batch = torch.from_numpy(np.stack(windows))
-    if machine.device.type == "cuda":
-        return batch.pin_memory().to(machine.device, non_blocking=True)  # the host does not wait for the GPU
-    return batch.to(machine.device)
-
-
-def seed_noise(cfg: Config, step: int, machine: Machine) -> None:
-    """Dropout in an own table, like the batch, depends on the seed and the step."""
-    seed = int(np.random.default_rng([cfg.seed, step, 2, machine.rank]).integers(2**62))
-    if machine.device.type == "cpu":
-        torch.default_generator.manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
+Optimizers = dict[str, Optimizer]  # a checkpoint stores each one's state under its name
 
 
 # ---- Schedules: (share of the peak rate, Adam's beta1) at a step ----
@@ -92,57 +40,20 @@ def trapezoid(step: int, steps: int, cfg: Config) -> tuple[float, float]:
 SCHEDULES = {"onecycle": onecycle, "constant": constant, "trapezoid": trapezoid}
 
 
-# ---- The cost of a step ----
+def decay_of(cfg: Config, passes: float) -> float:
+    return cfg.weight_decay + min(cfg.repeat_decay * passes, 0.5)  # text that is read often is learned by heart
 
 
-def flops_per_token(trunk: GPTConfig, vocab_size: int) -> int:
-    """Of the matrix products, forward and backward: the blocks, the head, and the causal half of attention."""
-    mlp_matrices = 2 if trunk.trunk == "gpt2" else 3
-    block = 4 * trunk.n_embd + mlp_matrices * trunk.n_hidden + trunk.block_size
-    return 6 * trunk.n_embd * (trunk.n_layer * block + vocab_size)
-
-
-def table_flops(embedding: nn.Module) -> int:
-    """Of building the table and its gradient once: what it says itself, or else what torch counts."""
-    if not isinstance(embedding, ComputedEmbedding):
-        return 0
-    if callable(own := getattr(embedding, "flops", None)):
-        return int(own())
-    with FlopCounterMode(display=False) as counter:
-        table = embedding.table()
-        if table.requires_grad:
-            table.sum().backward()
-    embedding.zero_grad()
-    return counter.get_total_flops()
-
-
-def step_flops(model: GPT, cfg: Config) -> int:
-    per_token = flops_per_token(model.config, model.embedding.num_embeddings)
-    own = getattr(model, "extra_flops", 0)  # as own_model.py has counted them
-    return per_token * cfg.batch_size * cfg.block_size + table_flops(model.embedding) + own
-
-
-def count_steps(cfg: Config, n_tokens: int, flops: int) -> int:
-    """The length of a run whose steps cost `flops` each."""
-    if cfg.steps:
-        return cfg.steps
-    if cfg.tflops:
-        require(cfg.tflops * 1e12 >= flops, f"--tflops={cfg.tflops} is less than one step, {flops / 1e12:.2g}")
-        return int(cfg.tflops * 1e12 / flops)
-    if cfg.schedule == "constant":
-        return NO_LIMIT
-    return max(int(cfg.passes * n_tokens / (cfg.batch_size * cfg.block_size)), 1)
-
-
-def count_passes(model: GPT, cfg: Config, n_tokens: int) -> float:
-    return count_steps(cfg, n_tokens, step_flops(model, cfg)) * cfg.batch_size * cfg.block_size / n_tokens
-
-
-def rough_passes(cfg: Config, vocab_size: int, n_tokens: int) -> float:
-    """The same before there is a model, so without the cost of building its table."""
-    batch_tokens = cfg.batch_size * cfg.block_size
-    flops = flops_per_token(trunk_of(vars(cfg)), vocab_size) * batch_tokens
-    return count_steps(cfg, n_tokens, flops) * batch_tokens / n_tokens
+def set_schedule(optimizers: Optimizers, cfg: Config, step: int, n_steps: int, n_tokens: int) -> None:
+    share, beta1 = SCHEDULES[cfg.schedule](step, n_steps, cfg)
+    counted = step if n_steps == NO_LIMIT else n_steps  # a run whose end is not known counts its passes so far
+    decay = decay_of(cfg, counted * cfg.batch_tokens / n_tokens)
+    for optimizer in optimizers.values():
+        for group in optimizer.param_groups:
+            group["lr"] = share * group["peak"]
+            group["weight_decay"] = 0.0 if group.get("spared") else decay
+            if "betas" in group:
+                group["betas"] = beta1, group["betas"][1]
 
 
 # ---- Optimisers ----
@@ -191,26 +102,20 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def decay_of(cfg: Config, passes: float) -> float:
-    return cfg.weight_decay + min(cfg.repeat_decay * passes, 0.5)  # text that is read often is learned by heart
-
-
-def make_optimizers(model: GPT, cfg: Config, machine: Machine, passes: float = 0) -> list[Optimizer]:
+def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> Optimizers:
     """--table_lr moves the table's vectors, --muon_lr the blocks' matrices if Muon has them, and --lr the rest."""
     table = model.embedding
     vectors = table.vector_parameters() if isinstance(table, ComputedEmbedding) else list(table.parameters())
     matrices = [p for p in model.blocks.parameters() if p.dim() == 2 and cfg.optimizer == "muon"]
     taken = {id(p) for p in vectors + matrices}
     rest = [p for p in model.parameters() if id(p) not in taken]
-    groups = [{"params": vectors, "peak": cfg.table_lr}, {"params": rest, "peak": cfg.lr}]
-    decay = decay_of(cfg, passes)
-    adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=decay, fused=True)
-    return [adamw, Muon(matrices, cfg.muon_lr, decay, machine.dtype)] if matrices else [adamw]
-
-
-def set_rate(optimizers: list[Optimizer], share: float, beta1: float) -> None:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = share * group["peak"]
-            if "betas" in group:
-                group["betas"] = beta1, group["betas"][1]
+    gains = [p for p in rest if p.dim() < 2 and not cfg.decay_gains]  # the last norm's would cap the logits
+    groups = [
+        {"params": vectors, "peak": cfg.table_lr},
+        {"params": [p for p in rest if p.dim() >= 2 or cfg.decay_gains], "peak": cfg.lr},
+        {"params": gains, "peak": cfg.lr, "spared": True},
+    ]
+    adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
+    if not matrices:
+        return {"optimizer": adamw}
+    return {"optimizer": adamw, "muon": Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)}

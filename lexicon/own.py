@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from torch import nn
 from lexicon import ROOT, cli, corpus, own_model
 from lexicon.cli import require
 from lexicon.model import GPT, STD, ComputedEmbedding, GPTConfig
-from lexicon.presets import STUDY
+from lexicon.settings import FLAGS, METHOD
 from lexicon.shards import Tokens
 from lexicon.tokens import Document, Outside, Tokenizer
 
@@ -31,6 +32,8 @@ Table = ComputedEmbedding | nn.Embedding
 HOOKS = {"tokenizer": "paragraphs, vocab_size", "embedding": "tokens, dim", "model": "config, embedding"}
 LIKE_HOOKS = [*HOOKS, "base", "loss", "forward", "hidden", "logits", "head", "block", "trunk", "attention", "table"]
 LIKE_HOOKS += ["optimizer", "schedule", "train_step", "encode"]
+OF_ONE_ARM = {name for name, flag in FLAGS.items() if flag.role == METHOD} - {"arm", "preset", "seed", "spend"}
+OF_ONE_ARM |= {"language", "source", "dictionary"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class OwnArm:
 @torch.no_grad()
 def checked(table: Any, shape: tuple[int, int], path: str) -> Table:
     kinds = "an nn.Embedding or a lexicon.ComputedEmbedding"
-    require(isinstance(table, Table), f"{path}: embedding() returned {type(table).__name__}, not {kinds}")
+    require(isinstance(table, Table), f"{path}: embedding() returned {own_model.name_of(table)}, not {kinds}")
     rows = table.eval().table() if isinstance(table, ComputedEmbedding) else table.weight
     require(rows.shape == shape, f"{path}: the table's shape is {list(rows.shape)}, not {list(shape)}")
     require(rows.dtype == torch.float32, f"{path}: the table must be float32, not {rows.dtype}")
@@ -158,7 +161,7 @@ def take_flags(arm: str) -> tuple[str, list[str]]:
         if key in constants:
             name += f":{key}={value}"
         else:
-            known = key in STUDY or key in ("language", "source", "dictionary")
+            known = key in OF_ONE_ARM
             require(known, f"{arm}: {key} is neither a constant of the arm nor a flag that one arm may have alone")
             flags.append(f"--{key}={value}")
     return name, flags
@@ -232,3 +235,10 @@ def make_importable(path: str) -> None:
     clone = [entry for entry in sys.path if Path(entry).resolve() == ROOT]
     sys.path[:] = [*(entry for entry in sys.path if entry not in clone), folder, *clone]
     importlib.invalidate_caches()
+
+    # `import model` would run our model.py, or a user's copy of it, a second time, and each class would exist twice.
+    spec = PathFinder.find_spec("model")
+    if spec and spec.origin and Path(spec.origin).read_bytes().split() == cli.SOURCES["model"].encode().split():
+        sys.modules["model"] = sys.modules[GPT.__module__]
+    elif sys.modules.get("model") is sys.modules[GPT.__module__]:
+        del sys.modules["model"]

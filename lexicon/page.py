@@ -29,7 +29,7 @@ def cells_of(name: str, row: dict[str, Any]) -> dict[str, str]:
     cells["95% over the text"] = span(row["text_interval"]) if compared else ""
     cells |= {"tokens": row["tokenizer"], "vocab": f"{row['vocab_size']:,}", "passes": f"{row['passes']:.1f}"}
     cells |= {"parameters": f"{row['parameters']:,}", "TFLOPs": f"{row['flops'] / 1e12:.4g}"}
-    cells["seconds"] = f"{row['seconds']:.0f}"
+    cells |= {"seconds": f"{row['seconds']:.0f}", "validation": f"{row['valid']:.4f}"}
     if "worth" in row:
         cells["worth"] = row["worth_in_words"]
     if "accuracy" in row:
@@ -48,11 +48,16 @@ def print_table(rows: dict[str, dict[str, Any]]) -> None:
         print(f"\n{name}: the difference in words seen in training {seen}")
 
 
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell
+
+
 def as_csv(rows: dict[str, dict[str, Any]]) -> str:
     records = []
     for name, row in rows.items():
-        record = {"arm": name, "bits_per_char": fmean(row["bits_per_char"]), "seeds": len(row["bits_per_char"])}
-        record["difference"] = row["difference"]
+        record = {"arm": as_text(name), "bits_per_char": fmean(row["bits_per_char"])}
+        record |= {"seeds": len(row["bits_per_char"]), "difference": row["difference"]}
         record["low"], record["high"] = row["interval"] or ("", "")
         record["text_low"], record["text_high"] = row["text_interval"] or ("", "")
         record |= {
@@ -103,7 +108,7 @@ def draw(rows: dict[str, dict[str, Any]], gaps: "Axes", curves: "Axes") -> None:
     for axes in gaps, curves:
         axes.locator_params("x", nbins=5)
     gaps.set(xlabel=f"test bits/char less {labels[0]}'s\n(95% intervals; left is better)")
-    curves.set(xlabel="TFLOPs", ylabel="bits/char, start of the validation split")
+    curves.set(xlabel="TFLOPs", ylabel="validation bits/char")
     curves.legend(curves.lines, labels, frameon=False)
 
 

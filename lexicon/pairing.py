@@ -7,13 +7,12 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from lexicon import arms, checkpoint, cli, presets
-from lexicon.runs import method_of
-from lexicon.sampled import negatives_of
+from lexicon import arms, cli
+from lexicon.origins import origins_of
+from lexicon.settings import DECAYS, FLAGS, METHOD, method_of
 
 Result = dict[str, Any]
 NUMBERS = "seed", "bits_per_char", "paragraphs", "train_tokens", "steps", "best_step", "flops"
-CORPUS_OF = {"en": "wiki", "fi": "languages/fi", "ru": "languages/ru", "de": "languages/de"}  # see has_fixed_sizes
 
 
 def load(path: Path) -> Result:
@@ -29,10 +28,10 @@ def parse(text: bytes, place: str) -> Result:
             if not 0 <= value < math.inf or (key in ("steps", "best_step", "flops") and value == 0):
                 raise ValueError(f"{key} is {value}")
         lacks = {"arm", "dictionary_sha256"} - result.keys()
-        lacks |= {"data", *presets.STUDY} - checkpoint.IMPLIED.keys() - result["config"].keys()
+        lacks |= {"data", "preset", "arm", "seed", "vocab"} - result["config"].keys()
         if lacks:
             raise KeyError(min(lacks))
-        departures(result)
+        setting(result), departures(result)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise cli.InputError(f"{place} is not a run's result ({cause}); restore or remove it") from error
@@ -47,34 +46,27 @@ def setting(result: Result) -> dict[str, Any]:
     return method | text | {key: result["hardware"][key] for key in ("device", "dtype")}
 
 
-def corpus_of(result: Result) -> str:
-    """The name of a run's text, if its preset has values that were tuned on it."""
-    return presets.known_corpus(result["config"], str(result["corpus_sha256"]["train"]))
-
-
 def has_fixed_sizes(result: Result) -> bool:
     """Up to 0.2.0 the vocabulary came from --language and not from the text, and the decay from the passes alone."""
-    config = result["config"]
-    return config["preset"] in presets.FOLLOW_THE_TEXT and config.get("from_text") is None and not corpus_of(result)
+    return origins_of(result["config"])[0].get("vocab") == "language"
 
 
-def tuned_for(result: Result) -> dict[str, Any]:
-    """The values that a run's arm has of its own: those that were tuned for it, and those that followed its text."""
-    config = checkpoint.IMPLIED | result["config"]
-    corpus = CORPUS_OF.get(config["language"], "") if has_fixed_sizes(result) else corpus_of(result)
-    tuned = presets.tuned_values(config["preset"], arms.kin(arms.stands_for(config)), corpus)
-    return tuned | {key: config[key] for key in config.get("from_text") or ()}
+def tuned_for(result: Result) -> set[str]:
+    """The flags at which a run's arm has values of its own: those that were tuned for it, or that followed its text."""
+    chosen_by, departed = origins_of(result["config"])
+    return {name for name, by in chosen_by.items() if by != "preset" and FLAGS[name].role == METHOD} - set(departed)
 
 
 def departures(result: Result) -> dict[str, Any]:
     """The flags by which a run departs from what its preset gives its arm."""
-    config = checkpoint.IMPLIED | result["config"]
-    usual = presets.values(config["preset"], arms.kin(arms.stands_for(config)), config["tflops"]) | tuned_for(result)
-    usual["table_lr"] = usual["table_lr"] or usual["lr"]
-    usual["negatives"] = negatives_of(config | {"negatives": usual["negatives"]})
-    if config["preset"] in presets.FOLLOW_THE_TEXT and not corpus_of(result) and not has_fixed_sizes(result):
-        usual |= dict.fromkeys({"vocab", "repeat_decay"} - set(config["from_text"]))  # any that a user gives departs
-    return {key: value for key, value in setting(result).items() if usual.get(key, value) != value}
+    departed = set(origins_of(result["config"])[1]) - {"arm", "seed", "preset"}
+    return {name: value for name, value in method_of(result["config"]).items() if name in departed}
+
+
+def same_dictionary(a: Result, b: Result) -> bool:
+    """Up to 0.3.0, a dictionary's hash was that of its links."""
+    key = "dictionary_sha256" if "links_sha256" in a and "links_sha256" in b else "links_sha256"
+    return a.get(key, a["dictionary_sha256"]) == b.get(key, b["dictionary_sha256"])
 
 
 def differing(a: Result, b: Result) -> set[str]:
@@ -82,12 +74,14 @@ def differing(a: Result, b: Result) -> set[str]:
     first, second = setting(a), setting(b)
     tuned: set[str] = set()
     if a["config"]["arm"] != b["config"]["arm"]:
-        tuned = {*tuned_for(a), *tuned_for(b)}
+        tuned = (tuned_for(a) | tuned_for(b)) - {"preset", "spend"}
     if has_fixed_sizes(a) != has_fixed_sizes(b):
-        tuned -= set(presets.OF_THE_TEXT)
+        tuned -= {"vocab", *DECAYS}
     tuned -= {*departures(a), *departures(b)}
     if a["config"].get("negatives", 0) == b["config"].get("negatives", 0):  # though one has too few tokens to sample
         tuned.add("negatives")
+    if "constant" in (first["schedule"], second["schedule"]):  # which has no passes
+        tuned.add("passes")
     return {key for key in first | second if first.get(key) != second.get(key)} - tuned
 
 
@@ -108,7 +102,7 @@ def differences(results: Sequence[Result], first: str, second: str, tuned: str =
     for a, b in combinations(runs, 2):
         keys |= differing(a, b) - ({tuned} if a["arm"] != b["arm"] else set())
         forests = [arms.row(arms.stands_for(run["config"])).forest for run in (a, b)]
-        if forests[0] == forests[1] and a["dictionary_sha256"] != b["dictionary_sha256"]:
+        if forests[0] == forests[1] and not same_dictionary(a, b):
             keys.add("dictionary")
         if a["arm"] == b["arm"] and a.get("arm_sha256") != b.get("arm_sha256"):
             keys.add("the arm's file")

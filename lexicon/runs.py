@@ -17,22 +17,22 @@ from typing import Any
 import filelock
 import numpy as np
 import torch
-from torch.optim import Optimizer
 from tqdm import tqdm
 
-from lexicon import checkpoint, cli, corpus, forests, own
+from lexicon import checkpoint, cli, corpus, forests, leaks, origins, own
 from lexicon.arms import Arm
-from lexicon.checkpoint import IMPLIED, NAME, OPTIMIZERS, Progress, Weights
-from lexicon.cli import Config, InputError, require
+from lexicon.checkpoint import NAME, Progress, Weights
+from lexicon.cli import InputError, require
 from lexicon.dataset import Data
 from lexicon.hardware import Machine
 from lexicon.model import GPT
-from lexicon.sampled import negatives_of
+from lexicon.optim import Optimizers
+from lexicon.settings import FLAGS, INPUT, Config, method_of
 from lexicon.tokens import Tokenizer
 
 FORMAT = 1  # of a result
 LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
-TRAINED_ON = "paragraphs.bin"  # a uint64 hash of each training paragraph
+TRAINED_ON = "paragraphs.bin"  # uint64 hashes of the training paragraphs, and of blocks of their letters
 WORD_BITS = "test_words.npy"  # the bits of each word of the test split
 
 Meta = dict[str, Any]
@@ -41,28 +41,29 @@ Meta = dict[str, Any]
 # ---- What makes a run the run that it is: its method and what it reads, but not how and where it goes. ----
 
 
-FREE_ON_RESUME = {"device", "dtype", "compile", "micro_batch", "save_every", "cache", "out", "resume", "from_text"}
-BY_CONTENT = {"data", "paras", "dictionary", "language", "source", "base"}  # hashes stand for them, so files may move
-
 HASHES = "corpus", "dictionary", "arm", "tokens"
 TRAIN_NOTHING = {"compare", "tuning", "verdict", "page", "jobs", "stats", "pairing", "probe", "evaluate", "sample"}
 TRAIN_NOTHING |= {"export", "hf", "tokenization_morph", "generate_morph", "foreign", "hosts", "minimal_pairs"}
 TRAIN_NOTHING |= {"tokenize_words", "build_dictionary", "splitters", "savings", "webpage"}
 
 
-def method_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    method = {key: value for key, value in (IMPLIED | dict(config)).items() if key not in FREE_ON_RESUME | BY_CONTENT}
-    return method | {"negatives": negatives_of(method)}
+class Code:
+    """A training script, and the hash that it and our modules had when it was imported."""
+
+    def __init__(self, script: str) -> None:
+        self.script = Path(script).resolve()
+        self.at_start = self.now()
+
+    def now(self) -> str:
+        sources = {module: text for module, text in cli.read_sources().items() if module not in TRAIN_NOTHING}
+        return cli.digest([sources, self.script.read_text(encoding="utf-8-sig")])
 
 
-def describe(cfg: Config, arm: Arm, data: Data) -> Meta:
-    meta = {"config": vars(cfg), "corpus": corpus.hashes(data.splits), "dictionary": forests.digest(data.forest)}
-    meta |= {"tokens": data.tokens_sha256, "code": one_of(code_digest(cli.SOURCES), code_digest(cli.read_sources()))}
+def describe(cfg: Config, arm: Arm, data: Data, code: Code) -> Meta:
+    meta = {"config": asdict(cfg), "corpus": corpus.hashes(data.splits), "tokens": data.tokens_sha256}
+    meta |= {"dictionary": forests.digest(data.forest), "links": forests.links_digest(data.forest)}
+    meta["code"] = one_of(code.at_start, code.now())
     return meta | {"arm": one_of(arm.file.digest, own.digest(cfg.arm)) if arm.file else None}
-
-
-def code_digest(sources: dict[str, str]) -> str:
-    return cli.digest({module: text for module, text in sources.items() if module not in TRAIN_NOTHING})
 
 
 def one_of(before: str | None, after: str) -> str:
@@ -78,6 +79,8 @@ def meta_of(result: Mapping[str, Any]) -> Meta:
 
 def changed(stored: Meta, now: Meta) -> list[str]:
     """Which of the things that a stored run read are different now. Early runs lack some of the hashes."""
+    if "links" not in stored:  # up to 0.3.0, a dictionary's hash was that of its links
+        now = now | {"dictionary": now.get("links", now["dictionary"])}
     return [key for key in HASHES if stored.get(key, now[key]) != now[key]]
 
 
@@ -138,29 +141,26 @@ def claim(out: str, default: Path, resume: bool) -> Iterator[Path]:
         require(not out, f"{out} is not empty; {advice}choose another --out")
 
 
-def has_flags(config: Mapping[str, Any], cfg: Config) -> bool:
-    """Whether a stored config has this one's method, but for the values that both leave to the text."""
-    theirs = config.get("from_text")
-    left = {key: config[key] for key in cfg.from_text if theirs is None or key in theirs}
-    return method_of(config) == method_of(vars(cfg) | left)
+def has_flags(stored: Config, cfg: Config) -> bool:
+    """Whether the same flags began a stored run. The presets and the rules may have changed since then."""
+    theirs, ours = method_of(vars(stored)), method_of(vars(cfg))
+    by_flag = {"arm", *stored.departures, *(name for name in ours if cfg.by(name) == "flag")}
+    return all(theirs[name] == ours[name] and cfg.by(name) != "text" for name in by_flag)
 
 
 def find_run(cfg: Config) -> str:
-    """The latest folder under runs/ that has this method and this text."""
+    """The latest folder under runs/ that has these flags and this text."""
     paths = sorted(Path("runs").glob(f"*-{cfg.preset}-*-seed{cfg.seed}-*/{NAME}"), key=lambda p: -p.stat().st_mtime)
     arm = stem_of(cfg.arm)
     stored = {str(path.parent): checkpoint.load(path.parent)[0] for path in paths if path.parent.name.startswith(arm)}
-    older = Config(**vars(cfg) | {"negatives": 0})  # as `small` was up to 0.2.0
-    for wanted in cfg, older:
-        if alike := {folder: meta for folder, meta in stored.items() if has_flags(meta["config"], wanted)}:
-            break
+    alike = {folder: meta for folder, meta in stored.items() if has_flags(origins.config_of(meta["config"]), cfg)}
     require(alike, "nothing to resume: no run under runs/ has these flags; name its folder with --out")
-    hashes = corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language))
-    same_text = [folder for folder, meta in alike.items() if meta["corpus"] == hashes]
+    rules = {meta["config"]["hold_out"] for meta in alike.values()} if cfg.by("hold_out") != "flag" else {cfg.hold_out}
+    hashes = [corpus.hashes(corpus.load(cfg.data, cfg.paras, cfg.language, rule)) for rule in rules]
+    same_text = [folder for folder, meta in alike.items() if meta["corpus"] in hashes]
     require(same_text, f"the run in {next(iter(alike))} began with another corpus; restore it, or leave out --resume")
-    same_paths = [
-        folder for folder in same_text if all(alike[folder]["config"].get(k, "") == vars(cfg)[k] for k in BY_CONTENT)
-    ]
+    inputs = {name: getattr(cfg, name) for name, flag in FLAGS.items() if flag.role == INPUT and name != "hold_out"}
+    same_paths = [folder for folder in same_text if alike[folder]["config"] | inputs == alike[folder]["config"]]
     return (same_paths or same_text)[0]
 
 
@@ -178,7 +178,7 @@ class Run:
     folder: Path
     meta: Meta
     model: GPT
-    optimizers: list[Optimizer]
+    optimizers: Optimizers
     writes: bool
     progress: Progress = field(default_factory=Progress)
     best_weights: Weights = field(default_factory=dict)
@@ -217,13 +217,13 @@ class Run:
         self.progress.seconds = time.monotonic() - self.began
         groups = {"model": self.model.state_dict(), "folded": self.best_weights or self.model.fold().state_dict()}
         if not self.progress.done:
-            groups |= dict(zip(OPTIMIZERS, map(checkpoint.optimizer_state, self.optimizers), strict=False))
+            groups |= {name: checkpoint.optimizer_state(optimizer) for name, optimizer in self.optimizers.items()}
         checkpoint.save(self.folder, self.meta | {"progress": asdict(self.progress)}, **groups)
         self.saved_at = time.monotonic()
 
     def resume(self) -> None:
         """Load the checkpoint into the model and the optimisers, if it is of this very run."""
-        saved, (weights, folded, *states) = checkpoint.load(self.folder, "model", "folded", *OPTIMIZERS)
+        saved, (weights, folded, *states) = checkpoint.load(self.folder, "model", "folded", *self.optimizers)
         now = method_of(self.meta["config"])
         for key, value in method_of(saved["config"]).items():
             advice = "leave the flag out, or start a new run in another --out"
@@ -233,7 +233,9 @@ class Run:
             raise InputError(f"the run in {self.folder} began with another {others[0]}; restore it, or start a new run")
         self.meta["code"] = one_of(saved.get("code"), self.meta["code"])
         checkpoint.restore(self.model, weights)
-        for optimizer, state in zip(self.optimizers, states, strict=False):
+        names = saved.get("optimizers", list(self.optimizers))  # runs up to 0.3.0 did not list them
+        require(names == list(self.optimizers), f"the run in {self.folder} has the optimisers {names}; start a new run")
+        for optimizer, state in zip(self.optimizers.values(), states, strict=True):
             checkpoint.restore_optimizer(optimizer, state)
         self.progress = Progress(**saved["progress"])
         self.best_weights = folded if self.progress.best else {}
@@ -256,7 +258,7 @@ class Run:
         result = {"format": FORMAT, "arm": config["arm"], "seed": config["seed"], **figures}
         result |= {"valid": progress.best, "best_step": progress.best_step, "steps": progress.step}
         result |= {"history": progress.history, "seconds": round(progress.seconds, 1), "config": config}
-        result |= {f"{key}_sha256": self.meta[key] for key in (*HASHES, "code")}
+        result |= {f"{key}_sha256": self.meta[key] for key in (*HASHES, "links", "code")}
         result["versions"] = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
         result["versions"]["python"] = platform.python_version()
         if analyser:
@@ -268,11 +270,11 @@ class Run:
 
 @contextmanager
 def open_run(
-    cfg: Config, arm: Arm, data: Data, model: GPT, optimizers: list[Optimizer], machine: Machine
+    cfg: Config, arm: Arm, data: Data, model: GPT, optimizers: Optimizers, machine: Machine, code: Code
 ) -> Iterator[Run]:
     """Lock the run's folder. Then load its checkpoint, or write the first."""
-    meta = describe(cfg, arm, data) | {"tokenizer": data.tokenizer.to_json(), "began_in": str(Path.cwd())}
-    meta["own_model"] = bool(arm.file and arm.file.model)
+    meta = describe(cfg, arm, data, code) | {"tokenizer": data.tokenizer.to_json(), "began_in": str(Path.cwd())}
+    meta |= {"own_model": bool(arm.file and arm.file.model), "optimizers": list(optimizers)}
     with ExitStack() as stack:
         folder = Path()
         if machine.rank == 0:
@@ -286,9 +288,9 @@ def open_run(
             run.resume()
         else:
             run.save()
-        if run.writes and not (folder / TRAINED_ON).exists():
+        if run.writes:
             with cli.atomic(folder / TRAINED_ON) as file:
-                file.writelines(map(corpus.fingerprint, data.splits["train"]))
+                file.writelines(hashes.astype("<u8").tobytes() for hashes in leaks.fingerprints(data.splits["train"]))
         yield run
 
 
@@ -321,23 +323,30 @@ def find_corpus(meta: Mapping[str, Any], folder: Path) -> str:
     return data
 
 
-def seen_in_training(text: corpus.Text, folder: Path, meta: Mapping[str, Any]) -> tuple[int, float]:
-    """How many of a text's paragraphs a run trained on, and their share of its characters."""
-    if (folder / TRAINED_ON).exists():
-        with open(folder / TRAINED_ON, "rb") as file:
-            return corpus.overlap(text, iter(partial(file.read, 8), b""))
-    with suppress(InputError), redirect_stderr(io.StringIO()):  # an early run has no such file
-        train = own_corpus(meta)["train"]
-        if train.sha256 == meta["corpus"]["train"]:
-            return corpus.overlap(text, map(corpus.fingerprint, train))
+def trained_on(folder: Path, meta: Mapping[str, Any]) -> leaks.Hashes:
+    """The fingerprints of a run's training text. Runs up to 0.3.0 stored fewer, or none, so their text is read."""
+    path = folder / TRAINED_ON
+
+    def read_file() -> Iterator[np.ndarray]:
+        with open(path, "rb") as file:
+            while len(hashes := np.fromfile(file, "<u8", count=1 << 20)):
+                yield hashes
+
+    if "links" not in meta or not path.exists():
+        with suppress(InputError), redirect_stderr(io.StringIO()):
+            train = own_corpus(meta)["train"]
+            if train.sha256 == meta["corpus"]["train"]:
+                return partial(leaks.fingerprints, train)
+    if path.exists():
+        return read_file
     cli.hint(f"warning: {meta['config']['data']} is gone or changed, so this text may be the run's training text")
-    return 0, 0.0
+    return list
 
 
 def own_corpus(meta: Mapping[str, Any]) -> corpus.Splits:
     """The splits that a run's config names, as they are today."""
     config = meta["config"]
-    return corpus.load(config["data"], config["paras"], config["language"])
+    return corpus.load(config["data"], config["paras"], config["language"], config["hold_out"])
 
 
 def named_again(meta: Mapping[str, Any], arm: str, part: str) -> own.OwnArm:

@@ -5,7 +5,7 @@ chance of being drawn, so the best model under this loss is the best under the f
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lexicon.cli import Config
 from lexicon.model import exponentiate, head_loss
+from lexicon.settings import Config, negatives_of
 from lexicon.shards import Tokens
 
 POWER = 0.75  # a token is drawn in proportion to this power of its count
@@ -25,11 +25,6 @@ COUNTED = 2**24  # tokens at most, in stretches from all over the stream
 STRETCH = 2**16
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # as head_loss
-
-
-def negatives_of(config: Mapping[str, Any]) -> int:
-    """The size of a run's samples. It takes none if they would save little, or if its end is not known."""
-    return config["negatives"] if 2 * config["negatives"] < config["vocab"] and config["schedule"] != "constant" else 0
 
 
 def losses(tokens: Tokens, vocab_size: int, cfg: Config, n_steps: int, device: torch.device) -> Callable[[int], Loss]:

@@ -17,6 +17,8 @@ from lexicon.model import GPT, attend, exponentiate, head_loss
 from lexicon.parts import Parts
 from lexicon.shards import Tokens
 
+BATCH_TOKENS = 2048  # that are scored at once; a GPU takes more of our own models
+OPENING = 10_000  # the fewest characters on which a learning curve rests
 STRETCH = 512  # tokens in the windows that --adapt scores between two updates
 
 Model = Any  # a GPT, or any module that turns ids into logits and has a `config.block_size`
@@ -80,7 +82,7 @@ def token_bits(
     model: Model, tokens: Tokens, separator: int, machine: Machine
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The places of this rank's tokens in the stream, and -log2 p of each."""
-    batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else 2048
+    batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else BATCH_TOKENS
     training = model.training
     model.eval()
     table = model.table() if has_our_head(model) else None
@@ -125,10 +127,14 @@ def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machi
 
 
 def opening(text: corpus.Text, tokens: Tokens, separator: int) -> tuple[np.ndarray, int]:
-    """The tokens and the characters of a text's first fortieth, which is cheap enough for a learning curve."""
-    paragraphs = list(islice(text, math.ceil(text.paragraphs / 40)))
+    """The tokens and the characters of a text's start, which is cheap enough for a learning curve."""
+    n_paragraphs = chars = 0
+    for paragraph in text:
+        n_paragraphs, chars = n_paragraphs + 1, chars + len(paragraph) + 1
+        if chars >= max(text.chars / 40, OPENING):
+            break
     ends = np.flatnonzero(tokens[:] == separator)
-    return tokens[: ends[len(paragraphs) - 1] + 1], sum(len(paragraph) + 1 for paragraph in paragraphs)
+    return tokens[: ends[n_paragraphs - 1] + 1], chars
 
 
 @torch.no_grad()

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from lexicon import cli, optim, presets
+from lexicon import cli, flops, optim, presets
 from lexicon.jobs import Job, Runner
+from lexicon.settings import DEFAULTS
 from lexicon.tokens import MAX_VOCAB
 
 TUNING_SEED = 1000
@@ -19,9 +20,9 @@ def start_of(job: Job) -> Point:
     cfg, point = job.cfg, {"table_lr": job.cfg.table_lr}
     if job.arm.tokenizer != "json":  # whose vocabulary is fixed
         point["vocab"] = cfg.vocab
-    passes = optim.rough_passes(cfg, job.data.tokenizer.vocab_size, len(job.data.streams["train"]))
+    passes = flops.rough_passes(cfg, job.data.tokenizer.vocab_size, len(job.data.streams["train"]))
     if passes >= MANY_PASSES:
-        point["weight_decay"] = presets.rounded(optim.decay_of(cfg, passes)) or presets.STUDY["weight_decay"]
+        point["weight_decay"] = presets.rounded(optim.decay_of(cfg, passes)) or DEFAULTS["weight_decay"]
     return point
 
 

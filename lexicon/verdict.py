@@ -33,10 +33,6 @@ def interval(found: stats.Estimate) -> list[float] | None:
     return list(found.bounds) if found.n > 1 else None
 
 
-def passes_of(run: Result) -> float:
-    return run["steps"] * run["config"]["batch_size"] * run["config"]["block_size"] / run["train_tokens"]
-
-
 def summarise(runs: list[Result], baseline: list[Result]) -> dict[str, Any]:
     """An arm's row. Its runs and the baseline's are in order of seed."""
     both = list(zip(runs, baseline, strict=True))
@@ -49,6 +45,7 @@ def summarise(runs: list[Result], baseline: list[Result]) -> dict[str, Any]:
     over_text = stats.over_text([gap_in("block_bits", block) for block in range(len(chars))], chars)
     return {
         "bits_per_char": [run["bits_per_char"] for run in runs],
+        "valid": fmean(run["valid"]["bits_per_char"] for run in runs),
         "difference": gap.mean,
         "interval": interval(gap),
         "verdict": "baseline" if runs is baseline else verdict(gap, over_text),
@@ -56,7 +53,7 @@ def summarise(runs: list[Result], baseline: list[Result]) -> dict[str, Any]:
         "by_word_seen": {kind: gap_in("seen", kind) / sum(chars) for kind in runs[0]["test_parts"]["seen"]},
         "vocab_size": runs[0]["vocab_size"],
         "train_tokens": runs[0]["train_tokens"],
-        "passes": fmean(map(passes_of, runs)),
+        "passes": fmean(run["passes"] for run in runs),
         "parameters": sum(runs[0]["parameters"].values()),
         "flops": fmean(run["flops"] for run in runs),
         "seconds": fmean(run["seconds"] for run in runs),

@@ -25,6 +25,7 @@ PASSAGES = """<h2>Passages</h2>
 <p>Test text as each arm splits it. Against {baseline}, a word <span class="word saves">saves bits</span> or
 <span class="word loses">loses them</span>. Point at a word, or tap it, for its figures. A small label is a token that
 spells no text, and a raised number counts the tokens of one character.</p>"""
+DIFFERENCES = "<p>As above, each figure is this arm's less the baseline's, so a negative one is a gain.</p>"
 
 
 def code(name: str) -> str:
@@ -47,6 +48,13 @@ def sentence(name: str, row: dict[str, Any], baseline: str, score: float) -> str
     verdict, _, reason = row["verdict"].partition(":")
     measured = f"{code(name)} scored {size} {'under' if row['difference'] < 0 else 'over'} {code(baseline)}"
     return f"{measured}, but " + (f"that is <b>{verdict}</b>:{reason}." if reason else f"there is <b>{verdict}</b>.")
+
+
+def caveat(row: dict[str, Any], baseline: dict[str, Any]) -> str:
+    if row["tuned"] and baseline["tuned"]:
+        return ""
+    who = "The baseline is" if row["tuned"] else "It is" if baseline["tuned"] else "Both are"
+    return f" {who} <b>untuned</b>."
 
 
 def plots(rows: dict[str, dict[str, Any]]) -> str:
@@ -103,19 +111,20 @@ def passage(words: dict[int, str], savings: Savings) -> str:
 
 
 def word_table(title: str, totals: Sequence[Total]) -> str:
-    rows = [[f"<bdi>{escape(own.name[:40])}</bdi>", f"{own.times:,}", f"{own.saved:+.1f}"] for own in totals]
-    return table([title, "times", "saved"], rows, "figures")
+    rows = [[f"<bdi>{escape(own.name[:40])}</bdi>", f"{own.times:,}", f"{-own.saved:+.1f}"] for own in totals]
+    return table([title, "times", "bits"], rows, "figures")
 
 
 def words_of(name: str, savings: Savings, chars: int) -> str:
     by_word = [total for total in savings.by_word(name) if total.name]  # punctuation alone has no name
     gains = [total for total in by_word[:TOP_WORDS] if total.saved > 0]
     losses = [total for total in by_word[::-1][:TOP_WORDS] if total.saved < 0]
-    kinds = savings.by_times_seen(name)
-    rows = [[own.name, f"{own.times:,}", f"{own.saved / own.times:+.2f}", f"{own.saved / chars:+.4f}"] for own in kinds]
-    by_seen = table(["in training", "words", "saved each", "bits/char"], rows, "figures")
+    rows = []
+    for kind, times, saved in savings.by_times_seen(name):
+        rows.append([kind, f"{times:,}", f"{-saved / times:+.2f}", f"{-saved / chars:+.4f}"])
+    by_seen = table(["in training", "words", "bits each", "bits/char"], rows, "figures")
     tables = by_seen + word_table("largest gain", gains) + word_table("largest loss", losses)
-    return f'<h2>Where {code(name)} saves bits</h2>\n<div class="columns">{tables}</div>'
+    return f'<h2>Where {code(name)} saves bits</h2>\n{DIFFERENCES}\n<div class="columns">{tables}</div>'
 
 
 def render(answer: dict[str, Any], savings: Savings) -> str:
@@ -125,9 +134,10 @@ def render(answer: dict[str, Any], savings: Savings) -> str:
     chars = sum(len(word) + 1 for words in savings.paragraphs for word in words)
     score, title = fmean(rows[baseline]["bits_per_char"]), f"{', '.join(others)} against {baseline}"
     flags, n_seeds = code(" ".join(answer["flags"])), len(answer["seeds"])
+    verdicts = [sentence(name, rows[name], baseline, score) + caveat(rows[name], rows[baseline]) for name in others]
     body = [
         "<h1>Does it help?</h1>",
-        *(f'<p class="verdict">{sentence(name, rows[name], baseline, score)}</p>' for name in others),
+        *(f'<p class="verdict">{verdict}</p>' for verdict in verdicts),
         METHOD.format(tflops=answer["tflops"], seeds=f"{n_seeds} seed{'s' * (n_seeds > 1)}", flags=flags, chars=chars),
         table(columns, [[escape(own[key]) for key in columns] for own in cells]),
         plots(rows),

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lexicon import arms, cli, corpus, dataset, fitting, forests, hardware, jobs, optim, tokenize_words, train
+from lexicon import arms, cli, corpus, dataset, fitting, forests, hardware, jobs, prepare, step, tokenize_words, train
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -46,21 +46,25 @@ def build(arm, tokens, forest, *flags):
     )
 
 
+def data_of(cfg):
+    return prepare.load_data(cfg)[1]
+
+
 def result_in(folder):
     return json.loads(Path(folder, "result.json").read_bytes())
 
 
 def interrupted(monkeypatch, at, argv):
     """Run up to a step, as if Ctrl-C came there."""
-    get_batch = optim.get_batch
+    seed_noise = step.seed_noise
 
-    def or_stop(tokens, cfg, number, machine):
+    def or_stop(cfg, number, machine):
         if number == at:
             raise KeyboardInterrupt
-        return get_batch(tokens, cfg, number, machine)
+        seed_noise(cfg, number, machine)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(optim, "get_batch", or_stop)
+        patch.setattr(step, "seed_noise", or_stop)
         train.main([*argv, "--save_every=0"])
 
 

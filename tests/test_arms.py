@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from conftest import build, write_lines
+from conftest import build, data_of, write_lines
 from lexicon.model import DERIVED, STD
 from lexicon.tokenize_words import fit
 from torch.testing import assert_close
@@ -59,8 +59,16 @@ def test_a_changed_dictionary_never_meets_stale_shards(flags, tmp_path):
     for parent in {}, {"objects": ["noun.plural", "object"]}:
         write_lines(tmp_path / "forest.json", [json.dumps({"parent": parent})])
         cfg = train.configure([*flags, "--arm=lex-v6", "--vocab=5000", "--dictionary=forest.json"])
-        lengths.append(len(train.load_data(cfg).streams["train"]))
+        lengths.append(len(data_of(cfg).streams["train"]))
     assert lengths[0] < lengths[1]
+
+
+@pytest.mark.parametrize("change", [{"roots": ["objects"]}, {"cases": {"T": "q"}}])
+def test_nor_does_one_that_differs_only_in_its_roots_or_its_cases(change, flags, tmp_path):
+    for more in {}, change:
+        write_lines(tmp_path / "forest.json", [json.dumps({"parent": {"values": ["noun.plural", "value"]}} | more)])
+        data_of(train.configure([*flags, "--arm=morph", "--dictionary=forest.json", "--cache=cache"]))
+    assert len(list((tmp_path / "cache").glob("morph-*"))) == 2
 
 
 def test_the_derivation_null_changes_every_source_that_it_can_and_no_inflection(tokens, forest_v3):

@@ -8,17 +8,17 @@ from pathlib import Path
 import bench
 import bench_data
 import bench_portable
-import bench_release
 import llama
 import peers
 import ppmd
 import pytest
 import race
 import torch
-from conftest import CPU, build, stand_in, write_lines
+from conftest import CPU, build, data_of, stand_in, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
-from lexicon import cli, optim, train
+from lexicon import train
+from lexicon.batches import Batches
 
 TOKENS = [str(i) for i in range(304)]
 
@@ -38,7 +38,7 @@ def test_the_limit_does_the_flops_that_torch_counts_in_a_step_and_causal_attenti
     for name in "plain", "limit":
         run = bench.CONTENDERS[name](cfg, stand_in(TOKENS, {}), CPU)
         with FlopCounterMode(display=False) as counter:
-            run(optim.get_batch(torch.arange(300).numpy(), cfg, 0, CPU))
+            run(Batches(torch.arange(300).numpy(), cfg, CPU).at(0))
         products = counter.get_flop_counts()["Global"]
         counted[name] = products[torch.ops.aten.mm] + products.get(torch.ops.aten.addmm, 0)
     attention = 3 * 2 * 2 * cfg.n_layer * cfg.batch_size * cfg.block_size**2 * cfg.n_embd / 2
@@ -111,7 +111,7 @@ def test_the_llama_is_compared_at_each_arms_best_rates_on_the_test_split(data, c
 
 @pytest.mark.parametrize(("arm", "attached"), llama.MODELS.values())
 def test_the_llama_that_is_scored_is_the_one_whose_table_was_trained(arm, attached, flags):
-    text = train.load_data(train.configure([*flags, f"--arm={arm}", "--vocab=400"]))
+    text = data_of(train.configure([*flags, f"--arm={arm}", "--vocab=400"]))
     untrained, trained = (llama.run(attached, (1e-9, lr), 0, 0.006, text, "valid") for lr in (1e-9, 0.03))
     assert trained < untrained - 0.2
 
@@ -121,19 +121,3 @@ def test_the_portable_benchmark_times_the_same_text_for_both(data, capsys):
     said = capsys.readouterr().out
     ours, plain = map(float, re.findall(r"([\d.]+) MB/s", said))
     assert float(re.search(r"encodes at ([\d.]+)", said)[1]) == pytest.approx(ours / plain, rel=0.1)
-
-
-def test_two_versions_are_timed_with_the_same_flags_and_a_failure_is_named(capsys, monkeypatch, tmp_path):
-    code = """import json, pathlib, sys
-flags = dict(flag[2:].split("=") for flag in sys.argv[1:])
-result = dict(valid=dict(bits_per_char=SCORE / int(flags["vocab"])), steps=1, seconds=1, hardware=flags["dtype"])
-pathlib.Path(flags["out"]).mkdir()
-pathlib.Path(flags["out"], "result.json").write_text(json.dumps(result))"""
-    for name, score in ("other", "6"), ("this", "3"):
-        write_lines(Path(name, "train.py"), [code.replace("SCORE", score)])
-    monkeypatch.setattr(bench_release, "ROOT", tmp_path / "this")
-    bench_release.main(["--other=other", "--vocabs=2,3"])
-    found = re.findall(r"vocab +(\d) +(\w+) .* bits/char (\d\.\d)", capsys.readouterr().out)
-    assert found == [("2", "other", "3.0"), ("2", "this", "1.5"), ("3", "other", "2.0"), ("3", "this", "1.0")]
-    with pytest.raises(cli.InputError, match="other stopped: ZeroDivisionError"):
-        bench_release.main(["--other=other", "--vocabs=0"])

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import MODERN, ROOT, interrupted, result_in, write_lines
+from conftest import MODERN, ROOT, data_of, interrupted, result_in, write_lines
 
-from lexicon import arms, checkpoint, cli, evaluate, export, fitting, forests, pairing, runs, train
+from lexicon import arms, checkpoint, cli, evaluate, export, fitting, forests, optim, pairing, runs, settings, train
 
 
 def contents(folder):
@@ -110,29 +110,41 @@ def test_what_a_killed_writer_left_is_cleared_and_a_live_ones_is_not():
 
 def test_a_new_flag_leaves_older_runs_found_and_paired(run, monkeypatch):
     old = result_in(run)
-    monkeypatch.setitem(checkpoint.IMPLIED, "momentum", 0.9)
+    monkeypatch.setitem(settings.FLAGS, "momentum", settings.Flag("a new flag"))
+    monkeypatch.setitem(settings.OLDER, "momentum", 0.9)
     for value, same in (0.9, True), (0.8, False):
         new = old | {"config": old["config"] | {"momentum": value}}
         assert runs.is_same(runs.meta_of(old), runs.meta_of(new)) == same
         assert pairing.differing(old, new) == (set() if same else {"momentum"})
 
 
-def test_every_flag_since_the_release_has_an_implied_value():
-    released = json.loads((ROOT / "tests/release/0.1.0/pins.json").read_text())["flags"]["train"]
-    defaults = cli.flags(vars(train), [])[0]
-    assert {key: defaults[key] for key in defaults.keys() - released.keys()} == checkpoint.IMPLIED
+def test_a_third_optimiser_is_stored_and_resumed_and_a_missing_one_is_refused(flags, monkeypatch):
+    def with_a_third(model, cfg, machine, make=optim.make_optimizers):
+        third = torch.optim.SGD([{"params": model.norm.parameters(), "peak": 0.5}], momentum=0.9)
+        return {"third": third} | make(model, cfg, machine)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(optim, "make_optimizers", with_a_third)
+        whole = train.main([*flags, *MODERN])
+        for folder in "run", "other":
+            interrupted(patch, 5, [*flags, *MODERN, f"--out={folder}"])
+        assert train.main(["--resume", "--out=run"])["test"] == whole["test"]
+    with pytest.raises(cli.InputError, match="has the optimisers"):
+        train.main(["--resume", "--out=other"])
 
 
-@pytest.mark.parametrize("change", ["dictionary", "tokenizer"])
+@pytest.mark.parametrize("change", ["links", "roots", "cases", "tokenizer"])
 def test_a_runs_name_changes_with_its_dictionary_and_its_tokenizers_code(change, flags, forest, monkeypatch):
     def name():
         cfg = train.configure([*flags, "--dictionary=forest.json", f"--cache=cache{len(list(Path().iterdir()))}"])
-        return runs.name_run(runs.describe(cfg, arms.resolve(cfg.arm), train.load_data(cfg)), 860)
+        return runs.name_run(runs.describe(cfg, arms.resolve(cfg.arm), data_of(cfg), train.CODE), 860)
 
     forests.save(forest, Path("forest.json"))
     before = name()
-    if change == "dictionary":
-        forests.save({"parent": forest["parent"] | {"walked": ["verb.ptcp", "walk"]}}, Path("forest.json"))
+    changes = {"links": {"parent": forest["parent"] | {"walked": ["verb.ptcp", "walk"]}}}
+    changes |= {"roots": {"roots": ["walk"]}, "cases": {"cases": {"I": "ı"}}}
+    if change in changes:
+        forests.save(forest | changes[change], Path("forest.json"))
     else:
         monkeypatch.setitem(fitting.PATTERNS, "word", r"\s?\S+|\s")
     assert name() != before

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import tokenizers
-from conftest import AWKWARD, CPU, ROOT, build, interrupted, result_in, write_lines
+from conftest import AWKWARD, CPU, ROOT, build, data_of, interrupted, result_in, write_lines
 
 import lexicon
 from lexicon import (
@@ -21,9 +21,11 @@ from lexicon import (
     cli,
     compare,
     evaluate,
+    flops,
     jobs,
     optim,
     own,
+    prepare,
     probe,
     runs,
     sample,
@@ -95,7 +97,7 @@ def test_the_table_has_paired_intervals_at_equal_flops_and_the_parts_add_up(flag
     names = ["bpe-trained", "best:rank=2", f"{ROOT}/examples/ngrams.py:longest=3", f"{ROOT}/examples/capitals.py"]
     rows = compare.main([*flags, f"--arms={','.join(names)}", "--seeds=2", "--worth", "--pairs=pairs.txt"])["arms"]
     budget = rows["bpe-trained"]["flops"]
-    assert sorted(round(cfg.tflops * 1e12 / budget, 3) for cfg in in_process) == [1] * 8 + [2, 2, 4, 4]
+    assert sorted(round(cfg.budget * 1e12 / budget, 3) for cfg in in_process) == [1] * 8 + [2, 2, 4, 4]
     assert {cfg.rank for cfg in in_process if cfg.arm == "best"} == {2}
     for name in names[1:]:
         row = rows[name]
@@ -199,9 +201,11 @@ def embedding(tokens, dim, ids):
     return LowRank(len(tokens), dim)
 """
     cfg = train.configure([*flags, f"--arm={arm_file(code)}"])
-    model = arms.build_model(arms.resolve(cfg.arm), cfg, train.load_data(cfg))
-    assert optim.table_flops(model.embedding) == 3 * 2 * 800 * 4 * 32
-    assert [p.shape for p in optim.make_optimizers(model, cfg, CPU)[0].param_groups[0]["params"]] == [(800, 4)]
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, data_of(cfg))
+    assert flops.table_flops(model.embedding) == 3 * 2 * 800 * 4 * 32
+    assert [p.shape for p in optim.make_optimizers(model, cfg, CPU)["optimizer"].param_groups[0]["params"]] == [
+        (800, 4)
+    ]
     result = train.main([*flags, "--arm=mine.py", "--out=run"])
     Path("mine.py").unlink()
     evaluate.main(["run"])
@@ -262,11 +266,12 @@ def edit_source(monkeypatch, module, everywhere=True):
     monkeypatch.setattr(cli, "read_sources", lambda: edited)
     if everywhere:  # as for a process that starts after the edit
         monkeypatch.setattr(cli, "SOURCES", edited)
+        monkeypatch.setattr(train, "CODE", runs.Code(train.__file__))
 
 
 def test_a_result_is_not_reused_once_the_code_that_trained_it_has_changed(flags, in_process, monkeypatch):
     compare.main(quick(flags))
-    for module, n_runs in ("page", 2), ("model", 4), ("optim", 6), ("train", 8):
+    for module, n_runs in ("page", 2), ("model", 4), ("optim", 6):
         edit_source(monkeypatch, module)
         compare.main(quick(flags))
         assert len(in_process) == n_runs
@@ -275,7 +280,7 @@ def test_a_result_is_not_reused_once_the_code_that_trained_it_has_changed(flags,
 def test_no_module_that_a_run_imports_is_left_out_of_its_code():
     check = "import sys, lexicon.train; print(*[name[8:] for name in sys.modules if name.startswith('lexicon.')])"
     imported = set(subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).split())
-    assert "model" in imported and imported <= cli.SOURCES.keys() - runs.TRAIN_NOTHING
+    assert "model" in imported and imported - {"train"} <= cli.SOURCES.keys() - runs.TRAIN_NOTHING
 
 
 @pytest.mark.parametrize("what", ["file", "helper", "text", "dictionary", "code"])
@@ -321,10 +326,10 @@ def test_two_arms_each_get_the_helper_beside_them():
 def test_the_table_shows_each_arms_tokens_vocabulary_and_passes(flags, in_process, capsys):
     compare.main(quick(flags, f"morph,{ROOT}/examples/ngrams.py:vocab=500"))
     header, *rows = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[-5:-2])
-    assert header[-7:-4] == ["tokens", "vocab", "passes"]
+    assert header[-8:-5] == ["tokens", "vocab", "passes"]
     row = json.loads(Path("runs/compare/compare.json").read_text())["arms"]["morph"]
     n_tokens = lexicon.load(row["runs"][0])[1].vocab_size
-    assert [row[-7:-5] for row in rows] == [["morph", str(n_tokens)], ["bpe-trained", "500"]]
+    assert [row[-8:-6] for row in rows] == [["morph", str(n_tokens)], ["bpe-trained", "500"]]
     assert row["passes"] == 2 * 16 * 32 / row["train_tokens"]
 
 
@@ -354,3 +359,77 @@ def test_a_setting_that_does_nothing_is_refused(arm, flags, in_process):
 def test_the_rank_is_said_to_do_nothing_just_where_it_does_nothing(arm, forest_v3):
     models = [build(arm, [" walk", " walked"], forest_v3, f"--rank={rank}") for rank in (1, 2)]
     assert (train.size(models[0]) == train.size(models[1])) == ("rank" in arms.unused_flags(arm))
+
+
+def planned(monkeypatch, *argv):
+    """The jobs that a comparison would train."""
+    found = []
+
+    def stop(runner, planned):
+        found.extend(planned)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(compare, "estimate_time", lambda *args: None)
+    monkeypatch.setattr(jobs.Runner, "finish", stop)
+    with pytest.raises(KeyboardInterrupt):
+        compare.main([*argv, "--seeds=1"])
+    return found
+
+
+@pytest.mark.parametrize(
+    "length", [["--steps=5000", "--vocab=18000"], ["--steps=9"], ["--passes=900"], ["--tflops=400"]]
+)
+def test_the_baseline_is_the_run_that_train_makes_of_the_same_flags_and_all_arms_spend_as_much(
+    length, data, monkeypatch
+):
+    def steps_and_flops(cfg, data):
+        cost = flops.step_flops(arms.build_model(arms.resolve(cfg.arm), cfg, data), cfg)
+        n_steps = flops.count_steps(cfg, len(data.streams["train"]), cost)
+        return n_steps, n_steps * cost, cost
+
+    argv = [f"--data={data}", "--preset=small", *length]
+    baseline, *others = planned(monkeypatch, *argv, "--arms=bpe-trained,best-nodict,free:n_layer=1")
+    alone, its_data = prepare.load_data(train.configure([*argv, "--arm=bpe-trained"]))
+    assert (baseline.cfg.n_layer, baseline.cfg.n_embd, baseline.cfg.vocab) == (4, 64, alone.vocab)
+    n_steps, total, cost = steps_and_flops(baseline.cfg, baseline.data)
+    assert n_steps == steps_and_flops(alone, its_data)[0]
+    for job in others:
+        assert job.cfg.n_embd == 64 and steps_and_flops(job.cfg, job.data)[1] == pytest.approx(total, abs=2 * cost)
+
+
+@pytest.mark.parametrize("more", ["", "--paras=300", "--steps=9", "--hold_out=end", "--lr=0.1", "--preset=cpu"])
+def test_an_arm_is_tuned_only_for_the_text_and_the_settings_of_its_trials(more):
+    runner = jobs.Runner(train, Path("runs"), 1)
+    found = [runner.plan(["--data=demo", f"--arm={arm}", *more.split()]) for arm in ("bpe-trained", "free")]
+    assert [compare.had_trials(job) for job in found] == [not more, False]
+
+
+def test_a_curve_ends_at_the_validation_score_and_no_name_is_a_formula(flags, in_process):
+    names = ["bpe-trained", *(arm_file('BASE = "free"', f"{start}1+1.py") for start in "=+@")]
+    for row in compare.main(quick(flags, ",".join(names)))["arms"].values():
+        assert row["curve"][-1][1] == pytest.approx(result_in(row["runs"][0])["valid"]["bits_per_char"])
+    with open("runs/compare/compare.csv") as file:
+        assert [row["arm"] for row in csv.DictReader(file)] == ["bpe-trained", "'=1+1.py", "'+1+1.py", "'@1+1.py"]
+
+
+FROM_MODEL = """
+from model import FactoredEmbedding
+def embedding(tokens, dim):
+    return FactoredEmbedding.from_vocab(tokens, {}, dim, rank=8)
+"""
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_an_arm_may_import_model_py_from_a_clone_or_from_a_copy_beside_it(beside, flags, monkeypatch):
+    monkeypatch.delitem(sys.modules, "model", raising=False)
+    monkeypatch.syspath_prepend(ROOT)
+    if beside:
+        shutil.copy(ROOT / "model.py", "model.py")
+    ours, theirs = (
+        train.main([*flags, "--table_lr=0.01", "--lr=0.01", f"--arm={arm}"])
+        for arm in ("best-nodict", arm_file(FROM_MODEL))
+    )
+    assert theirs["test"] == ours["test"]
+    arm_file((ROOT / "model.py").read_text(encoding="utf-8") + "edited = True", "model.py")
+    with pytest.raises(cli.InputError, match=r"a model\.py that differs from ours"):
+        train.main([*flags, "--arm=mine.py"])

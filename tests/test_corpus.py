@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import random
+from itertools import accumulate, chain
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -80,10 +81,15 @@ def paragraphs(*args):
     return {split: list(text) for split, text in corpus.load(*args).items()}
 
 
+def splits_of(lines):
+    """As a plain file of these lines is split."""
+    return paragraphs(str(write_lines(Path("runs/clean.txt"), lines)))
+
+
 @pytest.mark.parametrize("name", SAME_TEXT)
 def test_every_way_to_save_a_text_reads_the_same(tmp_path, name):
     (tmp_path / name).write_bytes(SAME_TEXT[name])
-    assert paragraphs(name) == {"train": LINES[:90], "valid": LINES[90:95], "test": LINES[95:]}
+    assert paragraphs(name) == splits_of(LINES)
 
 
 @pytest.mark.parametrize("name", BAD)
@@ -93,12 +99,46 @@ def test_a_bad_corpus_is_refused_with_its_cause(tmp_path, name):
         corpus.load(name)
 
 
-def test_held_out_text_is_capped_and_does_not_depend_on_paras(tmp_path, capsys):
-    lines = [str(i) for i in range(30_000)]
-    write_lines(tmp_path / "a.txt", lines)
-    assert paragraphs("a.txt", 3) == {"train": lines[:3], "valid": lines[-2000:-1000], "test": lines[-1000:]}
-    assert paragraphs("a.txt", 50_000)["train"] == lines[:-2000]
-    assert "only 28,000" in capsys.readouterr().err
+def test_held_out_text_is_capped_and_does_not_depend_on_paras(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(corpus, "MOST_CHARS", 6000)
+    write_lines(tmp_path / "a.txt", [f"{i:05}" for i in range(30_000)])
+    whole = paragraphs("a.txt", 50_000)
+    assert list(map(len, whole.values())) == [28_000, 1000, 1000] and "only 28,000" in capsys.readouterr().err
+    assert paragraphs("a.txt", 3) == whole | {"train": whole["train"][:3]}
+
+
+@pytest.mark.parametrize("order", ["mixed", "short first", "long first"])
+@pytest.mark.parametrize("seed", range(5))
+def test_each_part_of_a_file_has_its_share_of_the_held_out_characters(order, seed):
+    rng = random.Random(seed)
+    lengths = [int(rng.lognormvariate(4, 1)) for _ in range(rng.randint(3000, 6000))]
+    lengths = lengths if order == "mixed" else sorted(lengths, reverse=order == "long first")
+    lines = [f"{i} {'a' * length}." for i, length in enumerate(lengths)]
+    starts, found = list(accumulate((len(line) + 1 for line in lines), initial=0)), splits_of(lines)
+    assert sorted(chain(*found.values())) == sorted(lines)
+    for name in "valid", "test":
+        by_quarter = [0] * 4
+        for line in found[name]:
+            by_quarter[4 * starts[int(line.split()[0])] // starts[-1]] += (len(line) + 1) / starts[-1]
+        assert sum(by_quarter) == pytest.approx(0.05, abs=0.01) and by_quarter == pytest.approx([0.0125] * 4, abs=0.009)
+
+
+def test_a_book_is_not_tested_on_its_licence():
+    found = splits_of([f"Luku {i}: " + "sana " * 40 for i in range(1000)] + [f"Licence {i}. " * 6 for i in range(250)])
+    for name in "valid", "test":
+        assert sum(len(line) for line in found[name] if "Licence" in line) < 0.15 * len("".join(found[name]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_twenty_paragraphs_are_enough(seed):
+    rng = random.Random(seed)
+    found = splits_of([f"{i} " + "a" * rng.randint(20, 400) for i in range(20)])
+    assert len(found["train"]) >= 14 and found["valid"] and found["test"]
+
+
+def test_the_end_of_a_file_is_held_out_on_request():
+    write_lines(Path("a.txt"), LINES)
+    assert paragraphs("a.txt", None, "en", "end") == {"train": LINES[:90], "valid": LINES[90:95], "test": LINES[95:]}
 
 
 @pytest.mark.parametrize("valid", ["valid.txt", "val.txt", "wiki.validation.raw", "dev/a.txt"])
@@ -179,20 +219,10 @@ def test_the_working_folder_is_the_same_corpus_after_a_run_and_demo_is_not_passe
         corpus.load("demo")
 
 
-def test_held_out_paragraphs_in_the_training_text_are_counted_and_refused_if_they_are_most(capsys):
-    folder_of("train.txt", "valid.txt")
-    write_lines(Path("data/test.txt"), ["train.txt 1", "a new paragraph"])
-    assert corpus.count_leaks(corpus.load("data")) == {"valid": 0, "test": 1}
-    assert "warning: 1 of the 2 paragraphs of the test split" in capsys.readouterr().err
-    write_lines(Path("data/test.txt"), ["train.txt 1", "train.txt 2", "new"])
-    with pytest.raises(cli.InputError, match="remove the duplicates"):
-        corpus.count_leaks(corpus.load("data"))
-
-
 def test_any_other_folder_is_one_text_in_order_of_name(tmp_path):
     write_lines(tmp_path / "data" / "b.txt", LINES[50:])
     write_lines(tmp_path / "data" / "a.txt", LINES[:50])
-    assert paragraphs("data") == {"train": LINES[:90], "valid": LINES[90:95], "test": LINES[95:]}
+    assert paragraphs("data") == splits_of(LINES)
 
 
 def test_no_line_of_the_demo_leaks_into_its_held_out_text():
@@ -238,9 +268,9 @@ def test_wikipedia_is_the_languages_and_its_held_out_text_needs_only_the_first_f
     (folder / "train-00000-of-00002.parquet").write_bytes(
         parquet(text=["\n\n".join(LINES[:60]), "\n".join(LINES[60:])])
     )
-    assert paragraphs("wikipedia", 5, "fi") == {"train": LINES[:5], "valid": LINES[90:95], "test": LINES[95:]}
+    assert paragraphs("wikipedia", 5, "fi") == splits_of(LINES) | {"train": splits_of(LINES)["train"][:5]}
     (folder / "train-00001-of-00002.parquet").write_bytes(parquet(text=["more"]))
-    assert paragraphs("wikipedia", None, "fi")["train"] == [*LINES[:90], "more"] and not offline
+    assert paragraphs("wikipedia", None, "fi")["train"] == [*splits_of(LINES)["train"], "more"] and not offline
 
 
 def test_unreachable_wikitext_names_the_other_corpora(hub_cache, offline):

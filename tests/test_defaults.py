@@ -7,26 +7,78 @@ from pathlib import Path
 import pytest
 import report
 import store
-from conftest import SHARED, interrupted, result_in, write_lines
+from conftest import ROOT, SHARED, data_of, interrupted, result_in, write_lines
 
-from lexicon import arms, bpe, cli, compare, config, corpus, fitting, optim, pairing, presets, train, tuning
+from lexicon import (
+    arms,
+    bpe,
+    compare,
+    config,
+    corpus,
+    fitting,
+    flops,
+    origins,
+    pairing,
+    prepare,
+    presets,
+    settings,
+    train,
+    tuning,
+)
 
 QUICK = ["--preset=small", "--device=cpu", "--dtype=fp32", "--n_layer=1", "--steps=3"]
 FEW_WORDS = "mi", "vi"  # the New Testaments that cannot fill the rule's vocabulary
 
 
 def settled(data, *flags):
-    cfg = train.configure(["--preset=small", f"--data={data}", *flags])
-    train.load_data(cfg)
-    return cfg
+    return prepare.load_data(train.configure(["--preset=small", f"--data={data}", *flags]))[0]
+
+
+def for_size(chars, *flags):
+    """The config for a text of so many characters, before it has tokens."""
+    text = corpus.measure(lambda: iter(["a" * (chars - 1)]))
+    return config.for_text(train.configure(["--preset=small", "--arm=bpe-trained", *flags]), text)
 
 
 @pytest.mark.parametrize("preset", ["small", "large"])
-def test_more_text_gets_more_tokens_and_a_shared_table_more_than_a_free_one(preset, data):
-    def vocab(arm, paras):
-        return settled(data, f"--preset={preset}", f"--arm={arm}", f"--paras={paras}", "--passes=2").vocab
+def test_more_text_gets_more_tokens_and_a_shared_table_more_than_a_free_one(preset):
+    def vocab(arm, chars):
+        return for_size(chars, f"--preset={preset}", f"--arm={arm}", "--passes=2").vocab
 
-    assert vocab("bpe-trained", 300) < vocab("bpe-trained", 860) < vocab("best-nodict", 860) < 3000
+    assert vocab("bpe-trained", 20_000) < vocab("bpe-trained", 100_000) < vocab("best-nodict", 100_000) < 3000
+
+
+def test_a_small_text_has_room_for_its_alphabet_among_its_tokens():
+    cfg = train.configure(["--preset=small", "--arm=bpe-trained"])
+    syllables = corpus.measure(lambda: (chr(0xAC00 + i) * 19 for i in range(500)))
+    assert config.for_text(cfg, syllables).vocab == for_size(10_000).vocab + 500
+
+
+@pytest.mark.parametrize("chars", [10_000, 40_000, 100_000, 400_000])
+def test_a_small_text_gets_the_same_run_from_any_budget_that_it_cannot_use_and_so_do_all_arms(chars):
+    usual, *others = (settings.method_of(vars(for_size(chars, f"--tflops={n}"))) for n in (25, 100, 400, 9000))
+    assert usual["spend"] < 25 and all(other | {"tflops": 25} == usual for other in others)
+    assert {for_size(chars, f"--arm={arm}").spend for arm in arms.ARMS} == {usual["spend"]}
+    assert for_size(chars, "--n_embd=128", "--tflops=900").spend > 2 * usual["spend"]
+    for flag in "--tflops=0.05", "--steps=99999", "--passes=500", "--preset=cpu", "--schedule=constant":
+        assert for_size(chars, flag).spend is None
+    assert for_size(chars, "--spend=25").budget == 25
+
+
+def test_a_run_that_stops_short_says_so_and_resumes_to_the_same_end(prose, monkeypatch, capsys):
+    argv = [f"--data={write_lines(Path('a.txt'), prose[:50])}", "--preset=small", "--arm=bpe-trained", "--dtype=fp32"]
+    result = train.main([*argv, "--out=whole"])
+    spend = result["config"]["spend"]
+    assert f"this text gets {spend} of the 25 TFLOPs" in capsys.readouterr().out
+    assert 0.9 * spend < result["flops"] / 1e12 <= spend < 0.1
+    interrupted(monkeypatch, 5, argv)
+    assert train.main([*argv, "--resume"])["test"] == result["test"]
+
+
+@pytest.mark.parametrize(("chars", "tflops"), [(372_442, 12), (810_206, 25), (7_000_000, 100)])
+def test_the_plans_smallest_texts_get_their_whole_budgets_and_batches(chars, tflops):
+    cfg = for_size(chars, f"--tflops={tflops}")
+    assert (cfg.budget, cfg.batch_tokens) == (tflops, 2048)
 
 
 def test_the_log_prints_the_values_and_they_repeat_the_run(data, capsys):
@@ -35,16 +87,6 @@ def test_the_log_prints_the_values_and_they_repeat_the_run(data, capsys):
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("  for this text: "))
     assert f"--vocab={result['vocab_size']} " in line
     assert train.main([*argv, *line.split()[3:]])["test"] == result["test"]
-
-
-def test_tuned_values_go_with_their_text_and_not_with_its_language(data, monkeypatch):
-    flags = ["--arm=bpe-trained", "--language=ru"]
-    assert settled(data, *flags).vocab == settled(data, "--arm=bpe-trained").vocab < 3000
-    monkeypatch.setitem(presets.KNOWN, corpus.load(str(data))["train"].sha256[:12], "languages/ru")
-    known = settled(data, "--arm=bpe-trained")
-    assert (known.vocab, known.weight_decay, known.repeat_decay) == (13000, 0, 0.013)
-    assert settled(data, *flags, "--paras=800").vocab < 3000
-    assert settled(data, *flags, "--tflops=3").vocab < 3000 < settled(data, *flags, "--tflops=100").vocab
 
 
 def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
@@ -56,7 +98,7 @@ def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
 
 def test_many_passes_get_fewer_tokens_however_the_length_is_given():
     def vocab(length):
-        return config.vocab_by_rule(train.configure(["--preset=small", "--arm=bpe-trained", length]), 1_000_000)
+        return for_size(1_000_000, length).vocab
 
     assert vocab("--passes=2") == vocab("--tflops=3") == vocab("--steps=500") == 5000
     assert 5000 > vocab("--tflops=12") > vocab("--tflops=25") > vocab("--passes=50") == vocab("--steps=99999") > 1000
@@ -80,7 +122,7 @@ def test_a_text_with_few_words_gets_no_tokens_for_its_rare_ones_unless_they_are_
         write_lines(Path(f"few/{name}.txt"), lines)
 
     def merges(*flags):
-        data = train.load_data(train.configure(["--preset=small", "--data=few", *flags]))
+        data = data_of(train.configure(["--preset=small", "--data=few", *flags]))
         return b" ".join(data.tokenizer.pieces[256:])
 
     assert merges("--arm=bpe-trained") == b"aa bb" and merges("--arm=best-nodict") == b"aa bb cc dd"
@@ -100,7 +142,7 @@ def test_more_passes_and_less_text_get_more_decay(data):
     def decay(*flags):
         return settled(data, "--arm=bpe-trained", "--vocab=700", "--batch_size=2", *flags).weight_decay
 
-    assert 0 < decay("--passes=2") < decay("--passes=40") < decay("--passes=40", "--paras=400") <= 2
+    assert 0 < decay("--passes=2") < decay("--passes=40") < decay("--passes=40", "--paras=400") <= 6
 
 
 def test_such_a_run_is_found_and_resumed_and_one_with_a_given_vocabulary_is_not(data, monkeypatch):
@@ -115,8 +157,8 @@ def test_values_from_the_text_are_part_of_an_arm_and_those_of_0_2_0_are_another_
         train.main([*QUICK, f"--data={data}", f"--arm={arm}", f"--out={arm}"])
     new, old = ([result_in(arm) for arm in ("bpe-trained", "best-nodict")] for _ in range(2))
     for result, vocab in zip(old, (18000, 30000), strict=True):
-        result["config"] |= {"vocab": vocab, "weight_decay": 0.0, "repeat_decay": 0.013}
-        del result["config"]["from_text"]
+        result["config"] |= {"vocab": vocab, "weight_decay": 0.0, "repeat_decay": 0.013, "batch_size": 16}
+        del result["config"]["chosen_by"], result["config"]["departures"]
     assert new[0]["vocab_size"] != new[1]["vocab_size"]
     assert list(report.group(new + old).values()) == [new, old]
     assert all(len(pairing.differences(runs, "best-nodict", "bpe-trained")) == 1 for runs in (new, old))
@@ -130,12 +172,25 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
     assert len(grids) >= 9
     for name, trials in grids.items():
         (default,) = (trial for trial in trials if trial["name"].endswith("-default"))
-        cfg, chars, sizes = cli.Config(**default["config"]), default["train_chars"], arms.sizes_of(default["arm"])
-        passes = optim.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
-        assert config.vocab_by_rule(cfg, chars) == cfg.vocab or cfg.language in FEW_WORDS, name
+        cfg, sizes = origins.config_of(default["config"]), arms.sizes_of(default["arm"])
+        today = for_size(default["train_chars"], f"--arm={cfg.arm}", f"--tflops={cfg.tflops}")
+        passes = flops.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
+        assert today.vocab == cfg.vocab or cfg.language in FEW_WORDS or today.spend, name
         assert presets.decay_for(sizes, default["train_tokens"] / 2048, passes) == cfg.weight_decay, name
         scores = [trial["valid"]["bits_per_char"] for trial in trials]
         assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name
+
+
+def test_retuning_a_preset_regroups_no_stored_run(flags, monkeypatch):
+    results = [train.main([*flags, "--steps=1", f"--arm={arm}"]) for arm in ("bpe-trained", "best-nodict")]
+    results += [run.result for run in store.read(ROOT / "tests/release/0.2.0/results")]
+    before = report.group(results)
+    for preset in presets.TINY, presets.SMALL:
+        monkeypatch.setitem(preset, "n_layer", 3)
+    monkeypatch.setattr(presets, "TUNED", {})
+    assert report.group(results) == before and len(before) == 2
+    retuned = train.main([*flags, "--steps=1", "--arm=best-nodict"])
+    assert "n_layer" in pairing.differing(results[0], retuned)
 
 
 def walk(start, best):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import AWKWARD, MODERN, ROOT, interrupted, write_lines
+from conftest import AWKWARD, MODERN, ROOT, data_of, interrupted, write_lines
 from lexicon.model import FactoredEmbedding, find_links
 from lexicon.morph import Morph
 from torch.testing import assert_close
@@ -428,12 +428,12 @@ def test_a_treebank_that_is_also_the_corpus_gives_no_held_out_word_away(bank, co
         for name, (*lines,) in splits.items():
             write_lines(Path(f"text/{name}.txt"), [" ".join(lines[i : i + 2]) for i in range(0, len(lines), 2)])
     argv = [*bank, "--source=bank.conllu", *(["--data=text"] if copy else [])]
-    assert train.load_data(train.configure(argv)).forest["parent"].keys() == {p.split()[1] for p in splits["train"]}
+    assert data_of(train.configure(argv)).forest["parent"].keys() == {p.split()[1] for p in splits["train"]}
 
 
 def test_a_dictionary_that_was_built_from_held_out_text_is_refused(bank):
     build_dictionary.main(["--source=bank.conllu", "--data=bank.conllu", "--out=fair.json"])
-    assert len(train.load_data(train.configure([*bank, "--dictionary=fair.json"])).forest["parent"]) == 90
+    assert len(data_of(train.configure([*bank, "--dictionary=fair.json"])).forest["parent"]) == 90
     build_dictionary.main(["--source=bank.conllu", "--out=all.json"])
     with pytest.raises(cli.InputError, match="built from the valid split"):
         train.main([*bank, "--dictionary=all.json"])

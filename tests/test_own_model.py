@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import MODERN, ROOT, interrupted
+from conftest import MODERN, ROOT, data_of, interrupted
 
 import lexicon
-from lexicon import arms, cli, compare, evaluate, export, optim, own_model, sample, train
+from lexicon import arms, cli, compare, evaluate, export, flops, own_model, sample, train
 
 HEAD = "import dataclasses, lexicon, torch\nfrom torch import nn\nimport torch.nn.functional as F\n"
 RESTATED = """
@@ -54,9 +54,9 @@ def layer(output, inner="None"):
     return arm(LAYER.format(inner=inner, output=output))
 
 
-def flops(*argv):
+def cost_of(*argv):
     cfg = train.configure(argv)
-    return optim.step_flops(arms.build_model(arms.resolve(cfg.arm), cfg, train.load_data(cfg)), cfg)
+    return flops.step_flops(arms.build_model(arms.resolve(cfg.arm), cfg, data_of(cfg)), cfg)
 
 
 @pytest.mark.parametrize("base", ["portable-best", "morph-best", "affine"])
@@ -82,13 +82,13 @@ def test_a_table_goes_on_the_tokens_of_its_base_and_a_setting_changes_the_base(f
 def test_a_further_block_costs_what_ours_does(more, flags):
     code = "def model(config, embedding):\n    gpt = lexicon.GPT(config, embedding)\n"
     code += "    gpt.blocks.append(type(gpt.blocks[0])(config))\n    return gpt"
-    assert flops(*flags, *more, arm(code)) == flops(*flags, *more, "--arm=bpe-trained", "--n_layer=2")
+    assert cost_of(*flags, *more, arm(code)) == cost_of(*flags, *more, "--arm=bpe-trained", "--n_layer=2")
 
 
 def test_a_further_head_and_a_recurrent_layer_are_counted(flags):
-    plain, n_tokens = flops(*flags, "--arm=bpe-trained"), 16 * 32
-    assert flops(*flags, arm(SECOND_HEAD)) - plain == 6 * 32 * 50 * n_tokens
-    recurrent = flops(*flags, layer("self.inner(x)[0]", "nn.LSTM(d, d, batch_first=True)")) - plain
+    plain, n_tokens = cost_of(*flags, "--arm=bpe-trained"), 16 * 32
+    assert cost_of(*flags, arm(SECOND_HEAD)) - plain == 6 * 32 * 50 * n_tokens
+    recurrent = cost_of(*flags, layer("self.inner(x)[0]", "nn.LSTM(d, d, batch_first=True)")) - plain
     assert recurrent == pytest.approx(6 * 8 * 32 * 32 * n_tokens, rel=0.02)
 
 
@@ -121,7 +121,62 @@ def test_a_model_that_sees_later_tokens_is_refused_before_it_trains(output, flag
     assert not Path("run").exists()
 
 
-def test_so_is_one_that_begins_to_see_them_in_training(flags):
+CACHE = """
+class Cached(lexicon.GPT):
+    def forward(self, ids, targets=None, table=None):
+        logits = super().forward(ids, targets, table)
+        if targets is not None:
+            return logits
+        keys = sum(F.pad(ids, (n, 0))[:, : ids.shape[1]] * 1000**n for n in range({order}))[:, :-1]
+        rows, places = (own.flatten() for own in torch.meshgrid(*map(torch.arange, keys.shape), indexing="ij"))
+        row, place, other_row, other_place = rows[:, None], places[:, None], rows[None], places[None]
+        same = (keys.flatten()[:, None] == keys.flatten()[None]) & ({looks_at})
+        votes = same.float() @ F.one_hot(ids[:, 1:].flatten(), logits.shape[-1]).float()
+        return logits + 5 * F.pad(votes.unflatten(0, keys.shape), (0, 0, 0, 1))
+model = Cached
+"""
+
+
+@pytest.mark.parametrize(
+    ("order", "looks_at"),
+    [
+        (3, "(other_row != row) | (other_place != place)"),
+        (3, "(other_row == row) & (other_place > place)"),
+        (6, "other_row > row"),
+    ],
+)
+def test_so_is_a_cache_of_ngrams_that_looks_ahead(order, looks_at, flags):
+    with pytest.raises(cli.InputError, match="sees later tokens or other windows"):
+        train.main([*flags, arm(CACHE.format(order=order, looks_at=looks_at))])
+
+
+def test_but_not_one_that_looks_back(flags):
+    honest = arm(CACHE.format(order=3, looks_at="(other_row == row) & (other_place < place)"))
+    assert train.main([*flags, "--steps=1", honest])["bits_per_char"] > 2
+
+
+@pytest.mark.parametrize(
+    ("output", "trains"),
+    [
+        ("(self.inner(x) if not self.training or torch.rand(()) > 0.2 else x)", False),
+        ("(self.inner(x) if not self.training or __import__('random').random() > 0.5 else x)", False),
+        ("(self.inner(x) if not self.training or x[0, :, 0].argmax() % 2 else x)", False),
+        ("(self.inner(self.inner(x)) if self.inner.bias.abs().max() > 0.2 else self.inner(x))", True),
+    ],
+)
+def test_a_model_whose_work_varies_is_refused(output, trains, flags):
+    with pytest.raises(cli.InputError, match=r"mine\.py: the model's work varies"):
+        train.main([*flags, layer(output, "nn.Linear(d, d)"), "--lr=0.05", "--out=run"])
+    assert Path("run").exists() == trains and not Path("run/result.json").exists()
+
+
+def test_a_layer_that_is_computed_and_then_dropped_is_charged_whole(flags):
+    whole = cost_of(*flags, layer("self.inner(x)", "nn.Linear(d, d)"))
+    dropped = layer("self.inner(x) * (not self.training or torch.rand(()) > 0.2)", "nn.Linear(d, d)")
+    assert train.main([*flags, dropped])["flops"] == 12 * whole
+
+
+def test_a_model_that_begins_to_see_later_tokens_in_training_is_refused(flags):
     late = "(x.roll(-1, 1) * (self.inner.num_batches_tracked > 5) + 0 * self.inner(x.mT).mT)"
     with pytest.raises(cli.InputError, match="sees later tokens"):
         train.main([*flags, layer(late, "nn.BatchNorm1d(d)"), "--out=run"])

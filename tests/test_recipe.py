@@ -6,17 +6,18 @@ import json
 import random
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, MODERN, ROOT, SMALL, build
+from conftest import CPU, MODERN, SMALL, build
 from lexicon.tokenize_words import fit
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from lexicon import cli, config, optim, presets, train
+from lexicon import arms, config, corpus, flops, optim, presets, settings, train
+from lexicon.batches import Batches
+from lexicon.settings import Config
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (32, 32)])
@@ -39,9 +40,9 @@ def test_muon_does_not_amplify_rounding_noise():
 
 def test_muon_has_the_blocks_matrices_and_adamw_has_the_rest(forest):
     model = build("best", [" walk", " walked"], forest, *MODERN)
-    adamw, muon = optim.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU)
+    adamw, muon = optim.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU).values()
     names = {id(p): name for name, p in model.named_parameters()}
-    vectors, rest, matrices = ([names[id(p)] for p in g["params"]] for g in adamw.param_groups + muon.param_groups)
+    vectors, rest, _, matrices = ([names[id(p)] for p in g["params"]] for g in adamw.param_groups + muon.param_groups)
     assert vectors == ["embedding.E"] and sorted(vectors + rest + matrices) == sorted(names.values())
     assert [name.split(".")[2] for name in matrices] == ["qkv", "attn_out", "mlp_gate", "mlp_in", "mlp_out"]
 
@@ -51,12 +52,12 @@ def test_a_pass_predicts_every_token_once(seed):
     rng = random.Random(seed)
     size, n_windows = rng.randint(2, 9), rng.randint(2, 30)
     tokens = np.arange(size * n_windows - rng.randrange(size))
-    cfg = cli.Config(windows="passes", block_size=size, batch_size=1, seed=seed)
-    batches = [optim.get_batch(tokens, cfg, number, CPU)[0] for number in range(2 * n_windows)]
+    cfg = Config(windows="passes", block_size=size, batch_size=1, seed=seed)
+    batches = [Batches(tokens, cfg, CPU).at(number)[0] for number in range(2 * n_windows)]
     for one_pass in batches[:n_windows], batches[n_windows:]:
         counts = Counter(token for window in one_pass for token in window[1:].tolist())
         assert len(counts) == len(tokens) and counts.total() < len(tokens) + size
-    assert torch.equal(optim.get_batch(tokens, cfg, 1, CPU)[0], batches[1])
+    assert torch.equal(Batches(tokens, cfg, CPU).at(1)[0], batches[1])
 
 
 def test_the_trapezoid_warms_up_holds_and_decays():
@@ -82,7 +83,7 @@ def test_a_steps_flops_are_torchs_count_with_attention_and_the_tables_sums(arm, 
         parts.E.data, parts.V.data = torch.eye(len(parts.E)), torch.zeros(len(parts.V), len(parts.E))
         parts.U.data = parts.V.data
         sums = 2 * 2 * 32 * int(parts.table().count_nonzero())
-    assert optim.step_flops(model, cfg) == counted + attention + sums
+    assert flops.step_flops(model, cfg) == counted + attention + sums
 
 
 def test_a_budget_gives_a_dearer_table_fewer_steps_and_metrics_follow_it(flags):
@@ -95,16 +96,18 @@ def test_a_budget_gives_a_dearer_table_fewer_steps_and_metrics_follow_it(flags):
     assert (lines[-1]["flops"], lines[-1]["valid"]) == (best["flops"], best["valid"]["bits_per_char"])
 
 
-def test_each_row_of_tuned_values_reaches_its_arm():
-    with open(ROOT / "lexicon" / "tuned.csv") as file:
-        rows = list(csv.DictReader(file))
-    assert len(rows) == len(presets.TUNED)  # no row hides another
-    hashes = {name: digest for digest, name in presets.TRIED.items()}
-    for row in rows:
-        cfg = train.configure([f"--preset={row.pop('preset')}", f"--arm={row.pop('arm')}"])
-        if digest := hashes.get(row.pop("corpus")):
-            config.choose_vocab(cfg, SimpleNamespace(sha256=digest, chars=1))
-        assert all(vars(cfg)[flag] == float(cell) for flag, cell in row.items() if cell)
+def test_an_arm_has_its_own_tuned_values_over_those_that_it_borrows_over_its_presets(monkeypatch):
+    monkeypatch.setitem(presets.TUNED, ("cpu", "best-nodict"), {"rank": 3, "lr": 0.5})
+    monkeypatch.setitem(presets.TUNED, ("cpu", "best"), {"rank": 5})
+    cfg = train.configure(["--preset=cpu", "--arm=best-shuf", "--n_layer=3"])
+    assert (cfg.rank, cfg.lr, cfg.n_embd, cfg.n_layer) == (5, 0.5, 128, 3)
+    assert [cfg.by(name) for name in ("rank", "n_embd", "n_layer", "beta2")] == ["arm", "preset", "flag", "default"]
+
+
+def test_no_row_of_tuned_values_hides_another_or_names_no_arm():
+    with open(Path(presets.__file__).with_name("tuned.csv")) as file:
+        keys = [(row["preset"], row["arm"]) for row in csv.DictReader(file)]
+    assert len(set(keys)) == len(keys) and all(preset in presets.PRESETS and arm in arms.ARMS for preset, arm in keys)
 
 
 def test_a_larger_budget_grows_small_unless_the_user_gives_a_shape():
@@ -124,3 +127,41 @@ def test_weight_decay_grows_with_the_passes(per_pass, cap, flags):
     grown = train.main([*argv, f"--repeat_decay={per_pass}"])
     more = cap or per_pass * 12 * 16 * 32 / grown["train_tokens"]
     assert grown["bits_per_char"] == pytest.approx(train.main([*argv, f"--weight_decay={0.1 + more}"])["bits_per_char"])
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_small_and_large_spare_the_norms_gains_and_the_studys_presets_decay_all(preset):
+    cfg = train.configure([f"--preset={preset}", "--n_layer=1", "--weight_decay=5"])
+    model = arms.seeded_model(cfg, lambda: torch.nn.Embedding(9, cfg.n_embd))
+    optimizers = optim.make_optimizers(model, cfg, CPU)
+    optim.set_schedule(optimizers, cfg, step=10, n_steps=100, n_tokens=10**6)
+    before = model.table().clone()
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizers["optimizer"].step()
+    assert (model.table().abs() < before.abs()).all()
+    assert (model.norm.weight == 1).all() == (preset in ("small", "large"))
+
+
+def test_a_run_with_no_end_decays_by_the_passes_that_it_has_made():
+    cfg = train.configure(["--schedule=constant", "--repeat_decay=0.001"])
+    adamw = torch.optim.AdamW([{"params": [torch.zeros(1)], "peak": 1}])
+    for step, decay in (0, 0.1), (30, 0.103):
+        optim.set_schedule({"": adamw}, cfg, step, flops.NO_LIMIT, n_tokens=10 * cfg.batch_tokens)
+        assert adamw.param_groups[0]["weight_decay"] == pytest.approx(decay)
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS)
+@pytest.mark.parametrize("others", [["--schedule=constant"], ["--steps=50"], ["--tflops=3"], []])
+def test_a_flag_that_is_said_to_do_nothing_changes_no_other_value(preset, others, data, capsys):
+    def settled(*more):
+        cfg = train.configure([f"--preset={preset}", "--arm=bpe-trained", *others, *more])
+        return settings.method_of(vars(config.for_text(cfg, text)))
+
+    text, said = corpus.load(str(data))["train"], 0
+    for name, value in ("passes", 7), ("tflops", 400), ("warmup", 3), ("negatives", 50), ("muon_lr", 0.5):
+        with_it = settled(f"--{name}={value}")
+        if f"--{name} has no effect" in capsys.readouterr().err:
+            said += 1
+            assert with_it | {name: None} == settled() | {name: None}
+    assert said

@@ -24,6 +24,7 @@ PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEAS
 RUNS = [(release, name) for release, pins in PINS.items() for name in pins["runs"]]
 SCRIPTS = [(release, name) for release, pins in PINS.items() for name in pins["flags"] if name != "savings"]
 NEW_DEFAULTS = {("0.2.0", "compare"): {"arms"}, ("0.2.0", "plan"): {"questions", "languages"}}  # those still mean all
+AS_RELEASED = ["--hold_out=end", "--decay_gains=true"]  # the changelog's flags for the earlier runs
 NO_EXPORT = "lex-v6", "unigram", "own", "own-model"
 ARGUMENTS = {  # a later release may add arguments with defaults after these
     "AffineEmbedding.from_vocab": "tokens forest dim rank mode shuffle_seed derivation verbose",
@@ -61,6 +62,12 @@ def unpack(release):
 
 def released(name):
     return result_in(f"finished/{name}")["bits_per_char"]
+
+
+def sizes_of(name):
+    """Those that a small text got."""
+    config = result_in(f"finished/{name}")["config"]
+    return [f"--{key}={config[key]}" for key in ["batch_size", *(config.get("from_text") or [])]]
 
 
 def takes(function, names):
@@ -112,12 +119,19 @@ def test_a_half_done_run_scores_and_resumes_to_the_released_score(release, name,
     assert result["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["portable-best", "single-file"])
+def test_a_half_done_run_is_found_by_the_command_that_began_it(name):
+    argv = unpack("0.3.0")["runs"][name]["argv"]
+    shutil.copytree(f"half/{name}", f"runs/{argv[0].removeprefix('--arm=')}-small-1-seed0-000000")
+    assert train.main([*argv, "--resume"])["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
+
+
 # The others have words with an apostrophe, which are now read whole.
 @pytest.mark.parametrize(
     ("release", "name"), [run for run in RUNS if not run[1].startswith(("morph", "affine-source"))]
 )
 def test_the_same_seed_gives_the_released_score(release, name):
-    result = train.main(unpack(release)["runs"][name]["argv"])
+    result = train.main([*unpack(release)["runs"][name]["argv"], *AS_RELEASED, *sizes_of(name)])
     assert result["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
 
 
@@ -126,7 +140,7 @@ def test_released_shards_decode_and_are_written_again_byte_for_byte():
     shards.verify(Path("shards"))
     ids = [i for split in ("train", "valid", "test") for i in shards.Stream(Path("shards"), split)[:].tolist()]
     assert dataset.read(Path("shards")).decode(ids) == Path("text.txt").read_text(encoding="utf-8")
-    tokenize_words.main(["--data=text.txt", "--tokenizer=bpe-trained", "--vocab=400", "--out=again"])
+    tokenize_words.main(["--data=text.txt", "--tokenizer=bpe-trained", "--vocab=400", "--hold_out=end", "--out=again"])
     assert shards.checksums(Path("again")) == shards.checksums(Path("shards"))
 
 
@@ -170,15 +184,17 @@ def flatten(value, path=()):
 
 
 def test_compare_json_keeps_its_keys_and_its_figures(in_process):
-    compare.main(unpack("0.2.0")["compare"])
+    compare.main([*unpack("0.2.0")["compare"], *AS_RELEASED, "--batch_size=16"])
     then, now = (flatten(json.loads(Path(folder, "compare.json").read_text())) for folder in (".", "runs/compare"))
     assert now.keys() >= then.keys()
-    figures = {key: value for key, value in then.items() if isinstance(value, float) and "seconds" not in key}
+    figures = {
+        key: value for key, value in then.items() if isinstance(value, float) and not {"seconds", "curve"} & {*key}
+    }
     assert {key: now[key] for key in figures} == pytest.approx(figures, abs=1e-3)
 
 
 def test_a_sweep_and_the_report_read_the_results_that_a_released_sweep_stored(in_process):
-    sweep.main([*unpack("0.2.0")["sweep"], "--out=results"])
+    sweep.main([*unpack("0.2.0")["sweep"], *AS_RELEASED, "--batch_size=16", "--out=results"])
     assert not in_process
     report.main(["--results=results", "--out=page.md"])
     assert "| `best` - `bpe-trained` | +0.0127 | 1 |" in Path("page.md").read_text(encoding="utf-8")

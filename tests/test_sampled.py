@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from conftest import CPU, MODERN, interrupted
 from torch.testing import assert_close
 
-from lexicon import checkpoint, compare, model, pairing, presets, sampled, train
+from lexicon import compare, model, pairing, presets, sampled, train
 
 
 def zipf(vocab_size, size):
@@ -69,7 +69,7 @@ def test_the_last_steps_and_a_small_vocabulary_take_the_full_softmax():
 
     assert is_full(3000, 20) == [False] * 17 + [True] * 3 and is_full(3000, 1) == [True]
     assert all(is_full(2048, 20) + is_full(3000, 20, "--negatives=0") + is_full(3000, 20, "--schedule=constant"))
-    assert [name for name in presets.PRESETS if presets.values(name, [])["negatives"]] == ["small"]
+    assert [name for name in presets.PRESETS if presets.values(name).get("negatives")] == ["small"]
 
 
 def test_a_long_stream_is_counted_from_end_to_end(monkeypatch):
@@ -111,7 +111,7 @@ def test_a_new_sample_is_not_compiled_again(flags, monkeypatch):
 def test_a_run_from_before_the_sample_is_found_by_its_own_command_and_ends_as_it_began(flags, monkeypatch):
     argv = [*flags, "--preset=small", "--n_layer=1", "--vocab=2100", "--arm=bpe-trained"]
     with monkeypatch.context() as earlier:
-        earlier.setitem(presets.SMALL, "negatives", checkpoint.IMPLIED["negatives"])
+        earlier.setitem(presets.SMALL, "negatives", 0)
         whole = train.main([*argv, "--out=whole"])
         interrupted(monkeypatch, 3, argv)
     assert whole["vocab_size"] > 2048 and train.main([*argv, "--resume"])["test"] == whole["test"]

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import constriction
@@ -91,11 +92,11 @@ def test_evaluate_never_takes_training_text_or_changed_text_for_held_out_text(fl
     assert score_of(capsys, "run") == score_of(capsys, "run", f"--data={book}") == round(result["bits_per_char"], 4)
     evaluate.main(["run", "--split=train"])
     assert capsys.readouterr().out.startswith("300 paragraphs")
-    for lines in prose[:400], prose[100:200]:
+    for lines in prose[:400], [f"{i}. {line}" for i, line in enumerate(prose[:200])], prose[100:200]:
         with pytest.raises(cli.InputError, match=r"training text.*--split=all"):
             evaluate.main(["run", f"--data={write_lines(tmp_path / 'part.txt', lines)}"])
     assert score_of(capsys, "run", "--data=part.txt", "--split=all") < result["bits_per_char"]
-    write_lines(book, [*prose[:-1], "Another ending."])
+    write_lines(book, [line + " More." for line in prose])
     with pytest.raises(cli.InputError, match="has changed"):
         evaluate.main(["run"])
 
@@ -180,7 +181,7 @@ def test_training_text_is_refused_from_any_folder(how, flags, prose, monkeypatch
     result = train.main([*flags, "--data=book.txt", "--steps=1", "--out=runs/run"])
     if how == "from 0.2.0":
         meta, (folded,) = checkpoint.load(Path("runs/run"), "folded")
-        del meta["began_in"]
+        del meta["began_in"], meta["links"]
         checkpoint.save(Path("runs/run"), meta, folded=folded)
         Path("runs/run", runs.TRAINED_ON).unlink()
     monkeypatch.chdir(write_lines(Path("other/part.txt"), prose[100:200]).parent)
@@ -199,3 +200,16 @@ def test_a_rate_at_which_adapting_diverges_is_an_error(run):
 def test_a_word_loses_only_the_punctuation_at_its_edges_however_much_it_has():
     dashes = "-" * (readers.MAX_PARAGRAPH // 2 - 9)  # in quadratic time this would never end
     assert [bare(word) for word in (f"(a{dashes}b),", dashes, f"{dashes}a{dashes}")] == [f"a{dashes}b", "", "a"]
+
+
+@pytest.mark.parametrize(
+    ("of_the_run", "given", "language"),
+    [([], [], None), ([], ["--language=fi"], "fi"), (["--language=ru"], [], "ru"), (["--language=en"], [], "en")],
+)
+def test_wikipedia_is_never_read_in_a_language_that_nobody_named(of_the_run, given, language, flags, monkeypatch):
+    train.main([*flags, "--arm=free", "--steps=1", "--out=run", *of_the_run])
+    asked = []
+    monkeypatch.setattr(corpus, "wikipedia", lambda code, rule: asked.append(code) or {"test": lambda: iter(["Uusi."])})
+    with nullcontext() if language else pytest.raises(cli.InputError, match="--language"):
+        evaluate.main(["run", "--data=wikipedia", *given])
+    assert asked == ([language] if language else [])

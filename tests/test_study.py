@@ -29,12 +29,14 @@ from lexicon import (
     cli,
     corpus,
     english,
+    flops,
     forests,
     jobs,
-    optim,
+    origins,
     pairing,
     presets,
     probe,
+    settings,
     stats,
     train,
 )
@@ -52,10 +54,13 @@ def make(run):
         for arm, figures in scores.items():
             for seed, figure in enumerate(figures):
                 result = copy.deepcopy(real) | {"arm": arm, "seed": seed, "bits_per_char": figure}
-                result["config"] |= config | {"arm": arm, "seed": seed}
+                departures = [*real["config"]["departures"], *config]
+                result["config"] |= {"departures": departures} | config | {"arm": arm, "seed": seed}
                 result["paragraphs"] = result["corpus_sha256"]["train"] = paragraphs
                 result["parameters"]["trunk"] = trunk
-                result["flops"] = optim.flops_per_token(presets.trunk_of(result["config"]), result["vocab_size"])
+                result["flops"] = flops.flops_per_token(
+                    flops.trunk_of(origins.config_of(result["config"])), result["vocab_size"]
+                )
                 yield result
 
     return lambda *args, **kwargs: list(results(*args, **kwargs))
@@ -137,8 +142,8 @@ def test_the_report_answers_from_the_results_and_keeps_the_pages_own_text(make):
 def test_a_larger_baseline_that_stops_early_costs_less_as_the_arm_does(make, best_step, expected):
     arm, small = make({"lex-v6": [1.9], "bpe-trained": [2.0]})
     (large,) = make({"bpe-trained": [1.8]}, trunk=4000, n_layer=4)
-    for result, flops, best in (arm, 100, 50), (small, 100, 100), (large, 400, best_step):
-        result |= {"flops": flops, "steps": 100, "best_step": best}
+    for result, cost, best in (arm, 100, 50), (small, 100, 100), (large, 400, best_step):
+        result |= {"flops": cost, "steps": 100, "best_step": best}
     ((_, (_, _, compute)),) = claims.worths(report.group([arm, small, large]), "lex-v6")
     assert compute.mean == pytest.approx(expected)
 
@@ -147,8 +152,8 @@ def test_a_larger_baseline_that_stops_early_costs_less_as_the_arm_does(make, bes
 def test_a_larger_baseline_that_cost_no_more_gives_no_multiple_of_compute(make, best_step):
     arm, small = make({"lex-v6": [1.9], "bpe-trained": [2.0]})
     (large,) = make({"bpe-trained": [1.8]}, trunk=4000, n_layer=4)
-    for result, flops, best in (arm, 100, 100), (small, 100, 100), (large, 400, best_step):
-        result |= {"flops": flops, "steps": 100, "best_step": best}
+    for result, cost, best in (arm, 100, 100), (small, 100, 100), (large, 400, best_step):
+        result |= {"flops": cost, "steps": 100, "best_step": best}
     ((_, found),) = claims.worths(report.group([arm, small, large]), "lex-v6")
     assert found.compute is None and found.parameters.mean == pytest.approx(2)
 
@@ -209,8 +214,8 @@ def test_a_sweep_finds_the_released_runs(capsys, monkeypatch):
 def test_the_report_gives_the_studys_multiples_from_the_studys_figures(make):
     arm, small = make({"lex-v6": [1.5009], "bpe-trained": [1.5564]}, trunk=1000)
     (large,) = make({"bpe-trained": [1.5564 - 2 * 0.0540]}, trunk=4000, n_layer=4)
-    for result, flops in (arm, 1021), (small, 1000), (large, 4000):
-        result |= {"flops": flops, "steps": 100, "best_step": 100}
+    for result, cost in (arm, 1021), (small, 1000), (large, 4000):
+        result |= {"flops": cost, "steps": 100, "best_step": 100}
     ((_, (_, *multiples)),) = claims.worths(report.group([arm, small, large]), "lex-v6")
     assert [multiple.mean for multiple in multiples] == pytest.approx([2.04, 2.00], abs=0.005)
 
@@ -269,7 +274,10 @@ def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(ma
     small = make({"bpe-trained": [2.0], "lex-v6": [1.9]}, n_embd=32)
     large = make({"bpe-trained": [1.9]}, trunk=4000, n_embd=64)
     ((_, (_, parameters, compute)),) = claims.worths(report.group(small + large), "lex-v6")
-    narrow, wide = (optim.flops_per_token(presets.trunk_of(r["config"]), r["vocab_size"]) for r in (small[0], *large))
+    narrow, wide = (
+        flops.flops_per_token(flops.trunk_of(origins.config_of(r["config"])), r["vocab_size"])
+        for r in (small[0], *large)
+    )
     assert (parameters.mean, compute.mean) == pytest.approx((4, wide / narrow)) and wide > 2 * narrow
 
 
@@ -398,16 +406,15 @@ def test_a_morph_run_of_0_2_0_stands_apart_once_todays_code_has_other_tokens(mak
     assert old["arm"] == "morph"
 
 
-@pytest.mark.parametrize(
-    ("arm", "text"), [key[1:] for key in presets.TUNED if key[0] == "small" and key[1] != "best" and key[2]]
-)
+@pytest.mark.parametrize(("text", "arm"), [key for key in questions.VOCABULARIES if key[1] != "best"])
 def test_the_tuned_values_are_those_of_the_best_stored_trial(text, arm, trials):
     language = "en" if text == "wiki" else text.removeprefix("languages/")
     name = rf"{language}-{arm}-small-v\d+(-rate[\d.]+)?"
     if (language, arm) == ("en", "bpe-trained"):
         name = "bpe-trained-small-.*"
     best = min((trial for trial in trials if re.fullmatch(name, trial["name"])), key=lambda t: t["valid"]["bits"])
-    tuned = presets.values("small", arms.kin(arm), corpus=text)
+    tuned = vars(train.configure(["--preset=small", f"--arm={arm}"]))
+    tuned |= questions.tuned_flags(questions.rows_of("languages", language)[0], language, arm)
     for key in "vocab", "lr", "table_lr":
         assert tuned[key] == best["config"][key], key
 
@@ -417,11 +424,13 @@ def trials():
     return [trial.result for trial in store.read(store.REAL / "tuning", store.as_json)]
 
 
-@pytest.mark.parametrize(("arm", "kin"), [("deriv", "affine"), ("proto", "free")])
-def test_an_arm_without_trials_has_the_values_of_the_arm_that_it_is_set_against(arm, kin):
-    for preset in presets.PRESETS:
-        found = [presets.values(preset, arms.kin(name)) for name in arms.ARMS if name.startswith(arm)]
-        assert found and all(values == presets.values(preset, arms.kin(kin)) for values in found)
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_two_arms_of_a_contrast_that_had_no_trials_apart_get_the_same_method(preset):
+    def method(arm):
+        return settings.method_of(vars(train.configure([f"--preset={preset}", f"--arm={arm}"]))) | {"arm": ""}
+
+    contrasts = [pair for pair in report.CONTRASTS if pair[0].startswith(("deriv", "proto"))]
+    assert len(contrasts) == 7 and all(method(first) == method(second) for first, second in contrasts)
 
 
 def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed():
@@ -439,7 +448,7 @@ def test_the_plan_draws_a_quarter_from_across_the_text():
     for name, size in ("train", 40000), ("valid", 3), ("test", 4):
         write_lines(Path(f"languages/fi/{name}.txt"), [f"{name} {i}" for i in range(size)])
     first, *_ = plan.missing_trials(questions.rows_of("quarters", "fi")[0], ["fi"], [])
-    flags = plan.flags_of(first, cli.Config(corpora=".", runs="runs", jobs=1))
+    flags = plan.flags_of(first, cli.Options(corpora=".", runs="runs", jobs=1))
     cfg = train.configure(cli.split_flags(flags, sweep.OWN)[1] + ["--paras=8750"])
     splits = corpus.load(cfg.data, cfg.paras)
     numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
@@ -459,12 +468,12 @@ def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_
     plan.main(flags)
     assert forests.load(tmp_path / "forest_v3.json")["parent"]["unhappy"] == ["pre.un", "happy"]
     plan.main(flags)
-    assert len(asked) == 16
+    assert len(asked) == 2 * (5 * 4 + 3)  # the first question has four vocabularies
 
     edges.write_bytes(lzma.compress(b"kind\tunkind\tJ\tJ\tun\tprefix\n"))
     with pytest.raises(cli.InputError, match="was not built from"):
         plan.main(flags)
-    assert len(asked) == 16 and "unhappy" in forests.load(tmp_path / "forest_v3.json")["parent"]
+    assert len(asked) == 46 and "unhappy" in forests.load(tmp_path / "forest_v3.json")["parent"]
 
 
 @pytest.fixture
@@ -483,20 +492,28 @@ def russian(make):
     return results
 
 
+def test_the_plan_passes_its_tuned_values_as_flags_and_its_runs_are_the_stored_ones(monkeypatch):
+    asked = []
+    monkeypatch.setattr(sweep, "main", asked.append)
+    plan.main(["--corpora=.", "--questions=portable", "--languages=ru", "--out=none"])
+    stored, new = questions.runs_of(plan.results_in(store.REAL), "ru", questions.rows_of("portable", "ru")[0]), []
+    for flags in asked:
+        own, rest = cli.split_flags(flags, sweep.OWN)
+        given = dict(flag[2:].split("=") for flag in own)
+        for arm in given["arms"].split(","):
+            old = pairing.by_seed(stored, arm)[int(given["first_seed"])]
+            config = vars(train.configure([*rest, f"--arm={arm}", f"--seed={old['seed']}", "--decay_gains=true"]))
+            assert settings.method_of(config) == settings.method_of(old["config"])
+            new.append(questions.with_tuned_values(old | {"config": config}))
+    assert len(new) == 9 and len(pairing.differences(new, "portable-best", "bpe-trained")) == 3
+
+
 def test_the_gain_is_split_on_the_seeds_that_both_arms_have(russian):
     runs = russian("bpe-trained", [2.0, 2.0, 9.0]) + russian("morph-best", [1.9, 1.9])
     for run, bits, rare in zip(runs, [200, 200, 900, 190, 190], [80, 80, 1, 72, 74], strict=True):
         run["test"]["bits"], run["test_parts"]["seen"][answer.RARE] = bits, rare
         run["valid"]["bits_per_char"], run["train_tokens"] = bits / 50, 100 if bits >= 200 else 125
     assert list(answer.parts(runs)) == [["Russian", "-0.2000 ± 0.0000 (2)", "+25%", "40%", "70%"]]
-
-
-def test_the_steps_share_the_gain_on_the_seeds_that_all_four_arms_have(russian):
-    runs = russian("bpe-trained", [2.0, 2.2, 9.0]) + russian("best-nodict", [1.95, 2.15, 1.0])
-    runs += russian("morph-nodict", [1.96, 2.16])
-    assert list(answer.steps(runs)) == []
-    assert list(answer.steps(runs + russian("morph-best", [1.9, 2.1, 1.0]))) == [["Russian", "50%", "-10%", "60%", "2"]]
-    assert list(answer.steps(runs + russian("morph-best", [2.5]))) == [["Russian", *["no gain"] * 3, "1"]]
 
 
 def test_two_sources_are_compared_on_the_seeds_that_both_have(russian):
@@ -517,7 +534,7 @@ def test_the_answer_reads_each_question_from_its_own_runs(russian):
     runs += russian("morph", [1], paragraphs=9)
     log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
     tables = answer.tables(runs, write_lines(Path("log"), log))
-    _, languages, _, controls, _, sources, rungs, _, _ = (rows for *_, rows in tables)
+    _, languages, _, controls, sources, rungs, _, _ = (rows for *_, rows in tables)
     assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
     assert controls == []
     assert [row[2:] for row in sources] == [

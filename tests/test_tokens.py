@@ -1,10 +1,11 @@
 import json
 import pickle
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import AWKWARD, write_lines
+from conftest import AWKWARD, data_of, write_lines
 from lexicon.tokenize_words import fit
 
 from lexicon import bpe, cli, fitting, forests, readers, shards, tokenize_words, train
@@ -95,7 +96,7 @@ def test_shards_have_modded_nanogpts_layout_and_decode_to_the_text(data, tmp_pat
 
 def cached(tmp_path, lines, vocab=400):
     cfg = train.configure([f"--data={write_lines(tmp_path / 'a.txt', lines)}", "--arm=free", f"--vocab={vocab}"])
-    data = train.load_data(cli.Config(**vars(cfg) | {"cache": "cache"}))
+    data = data_of(replace(cfg, cache="cache"))
     return data.tokenizer, data.streams
 
 

@@ -1,16 +1,20 @@
 import copy
 import importlib
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import CPU, ROOT, SMALL, build, script, write_lines
+from conftest import CPU, ROOT, SMALL, build, data_of, result_in, script, write_lines
 from lexicon.model import AffineEmbedding
 from torch.testing import assert_close
 
-from lexicon import arms, cli, hardware, optim, presets, runs, scoring, tokenize_words, train
+from lexicon import arms, cli, hardware, optim, presets, runs, scoring, settings, tokenize_words, train
+from lexicon.batches import Batches
+from lexicon.step import make_update
 
 WORD_ARMS = ["free", "translate", "linear", "affine", "shufroot"]
 
@@ -37,8 +41,8 @@ def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
 
 
 def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
-    batches, get_batch = [], optim.get_batch
-    monkeypatch.setattr(optim, "get_batch", lambda *args: batches.append(get_batch(*args)) or batches[-1])
+    batches, batch_at = [], Batches.at
+    monkeypatch.setattr(Batches, "at", lambda *args: batches.append(batch_at(*args)) or batches[-1])
     for arm in WORD_ARMS:
         train.main([*flags, f"--arm={arm}", "--steps=3"])
     by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), 3))
@@ -51,13 +55,13 @@ def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
 def test_a_run_ends_where_a_plain_loop_over_its_table_does(arm, flags):
     argv = [*flags, f"--arm={arm}", "--steps=4", "--schedule=constant", "--warmup=0", "--table_lr=0.02", "--lr=0.005"]
     result, cfg = train.main(argv), train.configure(argv)
-    data = train.load_data(cfg)
+    data = data_of(cfg)
     model = arms.build_model(arms.resolve(cfg.arm), cfg, data)
     vectors = {"embedding.weight", "embedding.E", "embedding.d"}
     groups = [{"params": p, "lr": 0.02 if name in vectors else 0.005} for name, p in model.named_parameters()]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.1)
     for number in range(4):
-        batch = optim.get_batch(data.streams["train"], cfg, number, CPU)
+        batch = Batches(data.streams["train"], cfg, CPU).at(number)
         F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
@@ -73,7 +77,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
     ours = build(arm, tokens, forest).double()
     plain, built, table = copy.deepcopy(ours), [], AffineEmbedding.table
     monkeypatch.setattr(AffineEmbedding, "table", lambda self: built.append(self) or table(self))
-    train_step = train.make_step(ours, [torch.optim.SGD(ours.parameters(), lr=1)], cfg, CPU)  # Adam would hide a scale
+    train_step = make_update(ours, {"sgd": torch.optim.SGD(ours.parameters(), lr=1)}, cfg, CPU)  # Adam hides a scale
     optimizer = torch.optim.SGD(plain.parameters(), lr=1)
     for batch in torch.randint(len(tokens), (3, 16, 33)):
         loss = F.cross_entropy(plain(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -89,7 +93,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
 def test_the_optimiser_covers_every_parameter_once(tokens, forest):
     cfg = train.configure(SMALL)
     model = build("affine", tokens, forest)
-    table, rest = optim.make_optimizers(model, cfg, CPU)[0].param_groups
+    table, rest, _ = optim.make_optimizers(model, cfg, CPU)["optimizer"].param_groups
     assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
     assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
 
@@ -107,8 +111,8 @@ def test_onecycle_is_torchs_and_constant_is_flat_after_its_warm_up():
 
 def test_the_global_batch_does_not_depend_on_the_number_of_processes():
     cfg, stream = train.configure(SMALL), np.arange(1000)
-    shares = [optim.get_batch(stream, cfg, 7, hardware.Machine(CPU.device, rank=r, world=3)) for r in range(3)]
-    assert sorted(torch.cat(shares).tolist()) == sorted(optim.get_batch(stream, cfg, 7, CPU).tolist())
+    shares = [Batches(stream, cfg, hardware.Machine(CPU.device, rank=r, world=3)).at(7) for r in range(3)]
+    assert sorted(torch.cat(shares).tolist()) == sorted(Batches(stream, cfg, CPU).at(7).tolist())
 
 
 def test_a_flag_beats_its_preset_and_demo_implies_tiny():
@@ -232,12 +236,17 @@ def test_help_lists_every_constant_with_its_default(path, capsys):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("compile", True), ("beta2", 0.9), ("n_layer", 3), ("tflops", 2), ("preset", "cpu"), ("passes", 5)],
+    [("compile", True), ("beta2", 0.9), ("n_layer", 3), ("tflops", 2), ("preset", "cpu"), ("passes", 5), ("spend", 1)],
 )
 def test_an_edited_constant_works_as_its_flag_does(name, value, monkeypatch):
     by_flag = train.configure(["--data=demo", f"--{name}={value}"])
-    monkeypatch.setattr(train, name, value)
-    assert train.configure(["--data=demo"]) == by_flag and vars(by_flag)[name] == value
+    monkeypatch.setattr(train, name, value, raising=False)
+    assert train.configure(["--data=demo"]) == by_flag and getattr(by_flag, name) == value
+
+
+def test_the_scripts_constants_are_the_defaults():
+    constants = cli.flags(vars(train), [])[0]
+    assert len(constants) > 40 and constants.items() <= settings.DEFAULTS.items()
 
 
 def test_a_length_that_the_user_gives_replaces_the_presets(flags):
@@ -271,3 +280,17 @@ def test_a_long_gpu_run_is_compiled_only_where_triton_is(monkeypatch):
         monkeypatch.setattr(hardware, "find_spec", lambda name, spec=spec: spec)
         large = 0.99e12 * presets.LARGE["tflops"]  # a run of whole steps falls short of its budget
         assert hardware.Machine(torch.device("cuda")).worth_compiling(large) == bool(spec)
+
+
+def test_the_log_and_the_result_give_the_passes_that_were_made(flags, capsys):
+    result, log = train.main(flags), capsys.readouterr().out
+    assert result["passes"] == 12 * 16 * 32 / result["train_tokens"] and result["config"]["passes"] is None
+    assert f"12 steps make {result['passes']:.1f} passes" in log and '"passes": null' in log
+
+
+def test_a_copy_of_the_script_records_its_own_hash(flags, run):
+    code = (ROOT / "train.py").read_text(encoding="utf-8")
+    for name, text in ("same", code), ("edited", code + "# edited"):
+        Path(f"{name}.py").write_text(text, encoding="utf-8")
+        runpy.run_path(f"{name}.py")["main"]([*flags, "--steps=1", f"--out={name}"])
+    assert result_in("same")["code_sha256"] == result_in(run)["code_sha256"] != result_in("edited")["code_sha256"]

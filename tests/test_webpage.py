@@ -59,7 +59,9 @@ def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_proce
     bits = [found.arms[name].bits[place] for name in ("morph", "bpe-trained")]
     assert any("{:.1f} bits, against {:.1f}.".format(*bits) in figures for figures in page.values("data-figures"))
     gain = next(total for total in found.by_word("morph") if total.name)
-    assert f"{gain.name}{gain.times}{gain.saved:+.1f}" in page.text
+    assert f"{gain.name}{gain.times}{-gain.saved:+.1f}" in page.text
+    assert f"{-never.saved / chars:+.4f}" in page.text  # with the sign that the printed answer gives it
+    assert page.text.count("Both are untuned.") == len(names) - 1
 
 
 def test_the_text_stays_text_and_the_page_loads_nothing(flags, prose, in_process):
