@@ -7,30 +7,49 @@ This file needs only the packages `tokenizers<1` and `regex`. To use it on its o
     assert tokenizer.decode(tokenizer.encode("Miehet olivat kotona.").ids) == "Miehet olivat kotona."
     tokenizer.save("tokenizer.json")
 
-It differs from a BPE in two ways. A capitalised word is a mark and then the word in lower case, so both have the same
-tokens. And a word is split into its likeliest pieces, by Viterbi, so a new word is split as the training words were.
+It differs from a BPE in two ways. A word has the same tokens wherever it stands: a mark before it says that it has a
+capital, or that it has no space. And a word is split into its likeliest pieces, by Viterbi, so a new word is split as
+the training words were.
 """
 
 import math
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import regex
+import tokenizers
+
+if not tokenizers.__version__.startswith("0."):
+    raise ImportError(f"tokenizers {tokenizers.__version__} cannot train a tokenizer; run pip install 'tokenizers<1'")
+
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 MARK = "\ue3ff"  # `Talo` is written as this, a space and `talo`
+JOIN = "\ue3fe"  # `(talo` is written as the bracket, this, a space and `talo`
 LITERAL = "\ue000"  # put after a mark that the text has itself
-LETTER = "[\\p{L}\\p{M}\u200c\u200d]"  # with the accents and the zero-width joiners
-APOSTROPHE = "['\u2019]"
+IN_WORDS = "\\p{L}\\p{M}\u200c\u200d"  # letters, with the accents and the zero-width joiners
+LETTER = f"[{IN_WORDS}]"
+APOSTROPHES = "'\u2019"
+DIVIDERS = "\u0f0b\u1361\u200b\u16eb\u2e31"  # Unicode's word separators that are no spaces, and do their work
+TWO_SMALL = r"\p{M}*\p{Ll}\p{M}*\p{Ll}"
+CLOSER = r"[\n\p{Pe}.,;:!?]"  # what has no space before it
 
 # No token crosses the end of a word, a number, a run of punctuation or a run of spaces. A newline stands alone.
-WORD = rf"(?: ?{MARK} | |(?<=\p{{L}}){APOSTROPHE})?{LETTER}{{1,64}}"
-PATTERN = rf"{WORD}| ?\p{{N}}{{1,64}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}{MARK}]{{1,64}}|[^\S\n]{{1,64}}(?!\S)|\s"
+# JOIN goes with what is before it, since it has that character's offsets.
+WORD = rf"(?: ?[{MARK}{JOIN}] |[ {DIVIDERS}]|(?<=\p{{L}})[{APOSTROPHES}])?{LETTER}{{1,64}}\p{{M}}*"
+WORD += rf"(?:[{APOSTROPHES}]?[{MARK}{JOIN}] {LETTER}+)*"  # as in `uRamaphosa` and `l'homme`
+NO_WORD = rf" ?\p{{N}}{{1,64}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}{MARK}{JOIN}{DIVIDERS}]{{1,64}}|[^\S\n]{{1,64}}(?!\S)"
+PATTERN = rf"{WORD}|(?:{NO_WORD}|[\s{MARK}{JOIN}{DIVIDERS}])[{JOIN}]?"
 
 FEWEST_CHARS = 100
 MOST_CAPITALS = 96  # each costs a pass over the text when it is encoded. The others stay as they are
+LONG_RUN = 20  # characters. A text whose spaces are further apart does not part its words with them
+LONGEST = 100  # characters of a word that pieces are learned from
 FEWEST_USES = 2  # of a piece. If words seen once were whole, a model would never learn to spell a new one
 ROUNDS = 2  # of splitting the words by the pieces' scores, and scoring the pieces by that split
+LONG_WORD, SAMPLE = 60, 150  # bytes: of such words, pieces are proposed from a sample of this much for each piece
 
 # The library writes each byte as one character: a visible byte as itself, and the others as characters from 256 up.
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -40,28 +59,49 @@ CHARACTERS = [chr(byte if byte in VISIBLE else 256 + INVISIBLE.index(byte)) for 
 Cuts = Callable[[Counter[str]], Mapping[str, Sequence[str]]]
 
 
+class Marks(NamedTuple):
+    """How a text is rewritten before it is split."""
+
+    cases: Mapping[str, str]  # a capital that is marked -> its small letter
+    joins: bool  # whether a word with no space before it is marked
+    masked: bool = False  # then there are no marks, and each line gets a space in front
+
+
 def train_tokenizer(
     texts: Iterable[str], vocab_size: int | None = None, special_tokens: Sequence[str] = (), cuts: Cuts | None = None
 ) -> Tokenizer:
     """A lossless tokenizer of at most `vocab_size` tokens; by default as many as suit the size of the text.
 
-    The `special_tokens` get the last ids. If there are none, one place is left free for an end token. `[CLS]` and
-    `[SEP]` are put around a text or a pair. `cuts` takes the words' counts, and gives the parts of those to be cut.
+    The `special_tokens` get the last ids. If there are none, one place is left free for an end token. With `[CLS]` or
+    a mask among them, the tokenizer is for a masked model. `cuts` takes the words' counts, and gives the parts of those
+    to be cut.
     """
-    if isinstance(texts, str) or isinstance(special_tokens, str):
-        raise ValueError("the texts and the special tokens must each be a list of strings, and not one string")
-    reserved = max(len(special_tokens), 1)
-    if vocab_size is not None and vocab_size < 256 + reserved:
-        raise ValueError(f"vocab_size must be at least {256 + reserved}, for the 256 bytes and the special tokens")
-    counts, n_chars = count_words(texts)
-    cases = learn_cases(counts)
-    size = (vocab_size or size_for(n_chars)) - reserved
-    words, marks = take_off_capitals(counts, cases)
-    of_marks = {as_bytes(mark): math.sqrt(n) for mark, n in marks.most_common(size - 256)}  # each is a token
-    uses = learn_pieces(words, size - len(of_marks), cut_words(words, cuts) if cuts else None)
-    tokenizer = assemble(unigram(uses | of_marks), cases)
-    add_special_tokens(tokenizer, special_tokens)
-    return tokenizer
+    check(texts, vocab_size, special_tokens)
+    chunks, n_chars = count_chunks(texts, special_tokens)
+    if any(name == "[CLS]" or "mask" in name.lower() for name in special_tokens):
+        marks = Marks({}, joins=False, masked=True)  # one mask could not stand for a mark and its word
+    else:
+        marks = Marks(learn_cases(chunks), joins=n_chars < LONG_RUN * chunks.total())
+    counts = count_words(chunks, marks)
+    words = cut_at_marks(counts)
+
+    size = (vocab_size or size_for(n_chars)) - max(len(special_tokens), 1)
+    needed = ([MARK, f" {MARK}"] if marks.cases else []) + ([JOIN] if marks.joins else [])  # each is a token
+    of_marks = {as_bytes(mark): math.sqrt(words.pop(mark, 1)) for mark in needed[: size - 256]}
+    parts = cut_at_prefixes(counts, words)
+    uses = learn_pieces(words, size - len(of_marks), cut_words(parts, cuts) if cuts else parts)
+    return assemble(unigram(uses | of_marks), marks, special_tokens)
+
+
+def check(texts: Iterable[str], vocab_size: int | None, special_tokens: Sequence[str]) -> None:
+    if isinstance(texts, str | os.PathLike) or isinstance(special_tokens, str):
+        raise ValueError("the texts and the special tokens must each be a list of strings, and not one string or path")
+    least = 256 + max(len(special_tokens), 1)
+    if vocab_size is not None and vocab_size < least:
+        raise ValueError(f"vocab_size must be at least {least}, for the 256 bytes and the special tokens")
+    for name in special_tokens:
+        if regex.fullmatch(rf"[{IN_WORDS}\p{{N}} ]*|\p{{P}}+", name):
+            raise ValueError(f"the special token {name!r} would be cut out of ordinary text; write it as '<{name}>'")
 
 
 def size_for(n_chars: int) -> int:
@@ -72,41 +112,36 @@ def size_for(n_chars: int) -> int:
 # ---- Words and capitals ----
 
 
-def count_words(texts: Iterable[str]) -> tuple[Counter[str], int]:
-    """Each word, with the space before it, which a line's first word gets too. And the number of characters."""
+def count_chunks(texts: Iterable[str], special_tokens: Sequence[str] = ()) -> tuple[Counter[str], int]:
+    """What stands between the spaces, each with the spaces before it. And the number of characters."""
     chunks: Counter[str] = Counter()
-    find_chunks, n_chars = regex.compile(r" *[^ \n]+").findall, 0
+    chunk, n_chars, only_files = regex.compile(r"\s*\S+"), 0, True
     for text in texts:
-        for line in text.removeprefix("\ufeff").splitlines():
-            if line.strip():
-                chunks.update(find_chunks(" " + line))
-                n_chars += len(line) + 1
-    counts: Counter[str] = Counter()
-    find_words = regex.compile(PATTERN).findall
-    for chunk, n in chunks.items():
-        for word in find_words(chunk):
-            counts[word] += n
+        if not isinstance(text, str):
+            raise ValueError(f"the texts must be strings, and not {type(text).__name__}; for a file, pass open(path)")
+        only_files = only_files and os.path.isfile(text)
+        text = text.removeprefix("\ufeff")
+        for name in special_tokens:
+            text = text.replace(name, "\n")
+        for line in filter(str.strip, text.splitlines()):
+            n_chars += len(line) + 1
+            line = line.rstrip()  # a list is faster, but that of a long line would fill the memory
+            chunks.update(chunk.findall(line) if len(line) < 100_000 else (found[0] for found in chunk.finditer(line)))
+    if only_files and chunks:
+        raise ValueError("the texts are the names of files; pass their lines, as open(path) gives them")
     if n_chars < FEWEST_CHARS:
         raise ValueError(f"the text has {n_chars} characters, and a tokenizer needs at least {FEWEST_CHARS}")
-    return counts, n_chars
+    return chunks, n_chars
 
 
-def capital_of(word: str) -> str:
-    """The first letter of a capitalised word. `TALO` is none."""
-    first, second = word.removeprefix(" ")[:1], word.removeprefix(" ")[1:2]
-    return first if first.isupper() and first.isalpha() and not second.isupper() else ""
-
-
-def learn_cases(counts: Counter[str]) -> dict[str, str]:
+def learn_cases(chunks: Iterable[str]) -> dict[str, str]:
     """Pair each capital with the small letter that starts the same words. In Turkish, that of `I` has no dot."""
-    words = {word.removeprefix(" ") for word in counts}
-    smalls = {word[0] for word in words if word[:1].islower()}
-    uses: Counter[str] = Counter()
-    for word, n in counts.items():
-        uses[capital_of(word)] += n
-    del uses[""]
+    text = " ".join(chunks)
+    words = set(regex.findall(rf"[\p{{Lu}}\p{{Ll}}]{LETTER}*", text))
+    smalls = {word[0] for word in words if word[0].islower()}
+    uses = Counter(regex.findall(r"\p{Lu}(?!\p{M}*\p{Lu})", text))
     options = {capital: {capital.lower()[0], *(s for s in smalls if s.upper() == capital)} for capital in uses}
-    votes = Counter((word[0], s) for word in words for s in options.get(word[:1], ()) if s + word[1:] in words)
+    votes = Counter((word[0], s) for word in words for s in options.get(word[0], ()) if s + word[1:] in words)
     cases: dict[str, str] = {}
     for capital in sorted(uses, key=lambda capital: (-uses[capital], capital))[:MOST_CAPITALS]:
         if free := options[capital] - {capital, *cases.values()}:
@@ -114,17 +149,44 @@ def learn_cases(counts: Counter[str]) -> dict[str, str]:
     return dict(sorted(cases.items()))
 
 
-def take_off_capitals(counts: Counter[str], cases: Mapping[str, str]) -> tuple[Counter[str], Counter[str]]:
-    """The counts of the words as the tokenizer will write them, and of the marks before them."""
+def count_words(chunks: Counter[str], marks: Marks) -> Counter[str]:
+    """The words as the tokenizer's own normalizer writes them. It reads each different chunk once."""
+    by_count = defaultdict(list)
+    for chunk in sorted(chunks):
+        by_count[chunks[chunk]].append(chunk if chunk[0].isspace() else "\n" + chunk)
+    counts: Counter[str] = Counter()
+    find_words = regex.compile(PATTERN).findall
+    for n, alike in by_count.items():
+        for start in range(0, len(alike), 200):
+            text = "." + "".join(alike[start : start + 200])  # after a full stop, which is not counted
+            cases = {capital: small for capital, small in marks.cases.items() if capital in text}  # for speed
+            for word in find_words(normalizer(marks._replace(cases=cases)).normalize_str(text))[1:]:
+                counts[word.removeprefix("\n")] += n
+    del counts[""]
+    return counts
+
+
+def cut_at_marks(counts: Counter[str]) -> Counter[str]:
+    """No piece goes on after a mark, so a marked word has its usual ones. A prefix and its mark may be one piece."""
+    split = regex.compile(rf"(?<=[{MARK}{JOIN}])|(?<![ {IN_WORDS}{APOSTROPHES}])(?=[{MARK}{JOIN}])").split
     words: Counter[str] = Counter()
-    marks: Counter[str] = Counter()
     for word, n in counts.items():
-        if (capital := capital_of(word)) in cases:
-            space, _, rest = word.partition(capital)
-            marks[space + MARK] += n
-            word = f" {cases[capital]}{rest}"
-        words[word] += n
-    return words, marks
+        for part in filter(None, split(word)) if MARK in word or JOIN in word else [word]:
+            words[part[:LONGEST]] += n
+    return words
+
+
+def cut_at_prefixes(counts: Counter[str], words: Counter[str]) -> Counter[str]:
+    """`uMphathiswa` shows where `umphathiswa` has its stem. Both are cut there, so that they share its pieces."""
+    with_inner_capital = regex.compile(rf"(?: ?[{MARK}{JOIN}])?( {LETTER}+){MARK} ({LETTER}+)").fullmatch
+    parts = words.copy()
+    for found in filter(None, map(with_inner_capital, sorted(word for word in counts if MARK in word))):
+        prefix, stem = found.groups()
+        if words[prefix + stem] > 4 * counts[f" {stem}"]:  # a word such as `phone` must keep its space
+            for start in prefix, " ":
+                n = parts.pop(start + stem, 0)
+                parts.update({start: n, stem: n})
+    return +parts
 
 
 def cut_words(words: Counter[str], cuts: Cuts) -> Counter[str]:
@@ -158,18 +220,33 @@ def learn_pieces(words: Counter[str], size: int, parts: Counter[str] | None = No
     A BPE proposes them, from the words' `parts` if there are any. They are scored on whole words, as they will be used.
     """
     counts = {as_bytes(word): n for word, n in sorted(words.items())}
-    proposers = {as_bytes(part): n for part, n in sorted(parts.items())} if parts else counts
+    proposers = {as_bytes(part): n for part, n in sorted(parts.items())} if parts and parts != words else counts
+    proposers = without_most_long_words(proposers, SAMPLE * size)
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     trainer = trainers.BpeTrainer(
         vocab_size=size, min_frequency=FEWEST_USES, initial_alphabet=CHARACTERS, show_progress=False
     )
-    bpe.train_from_iterator((f"{word} " * n for word, n in proposers.items()), trainer)
+    bpe.train_from_iterator(repeated(proposers), trainer)
 
     uses = count_uses(bpe.model, proposers)
     for _ in range(ROUNDS):
         uses = count_uses(unigram(uses), counts)
     return uses
+
+
+def without_most_long_words(counts: dict[str, int], n_bytes: int) -> dict[str, int]:
+    """In a text with no spaces nearly every word is long and new, and a BPE needs 100 bytes of memory for each byte."""
+    long = [word for word, n in counts.items() if n == 1 and len(word) >= LONG_WORD]
+    left_out = set(long) - set(long[:: math.ceil(sum(map(len, long)) / n_bytes) or 1])
+    return {word: n for word, n in counts.items() if word not in left_out}
+
+
+def repeated(counts: Mapping[str, int]) -> Iterator[str]:
+    """The trainer takes no counts, and its memory follows the longest string."""
+    for word, n in counts.items():
+        for done in range(0, n, 500):
+            yield f"{word} " * min(n - done, 500)
 
 
 def count_uses(model: models.Model, counts: Mapping[str, int]) -> dict[str, float]:
@@ -195,39 +272,43 @@ def unigram(uses: Mapping[str, float]) -> models.Unigram:
 # ---- The stock tokenizer ----
 
 
-def assemble(model: models.Unigram, cases: Mapping[str, str]) -> Tokenizer:
-    """Each step of the decoder undoes one of the normalizer."""
+def normalizer(marks: Marks) -> normalizers.Normalizer:
+    if marks.masked:  # so that a word alone has the tokens that it has in a sentence
+        at_start = [normalizers.Prepend(" "), normalizers.Replace(Regex(rf"(?<![\s\S]) (?={CLOSER})"), "")]
+        return normalizers.Sequence([*at_start, normalizers.Replace(Regex(rf"\n(?=[\s\S])(?!{CLOSER})"), "\n ")])
+    steps = [normalizers.Replace(mark, mark + LITERAL) for mark in (MARK, JOIN)]
+    for capital, small in marks.cases.items():  # anywhere before two small letters, or first in a word not in capitals
+        is_first = rf"(?<!{LETTER}{capital})(?!\p{{M}}*\p{{Lu}}(?!{TWO_SMALL}))"
+        steps.append(normalizers.Replace(Regex(f"{capital}(?:(?={TWO_SMALL})|{is_first})"), f"{MARK} {small}"))
+    if marks.joins:  # an empty match cannot stand first in a text, so a mark is put there and taken off again
+        no_space = rf"(?<=[^ {IN_WORDS}\p{{N}}{DIVIDERS}])(?=\p{{L}})|(?<=\p{{Ll}})(?=\p{{Lu}})"
+        steps += [normalizers.Replace(Regex(no_space), f"{JOIN} "), normalizers.Prepend(f"{JOIN} ")]
+        steps.append(normalizers.Replace(Regex(rf"{JOIN} (?!\p{{L}})"), ""))
+    return normalizers.Sequence(steps)
+
+
+def decoder(marks: Marks) -> decoders.Decoder:
+    """It undoes the normalizer. A mark takes only the space after it, so the parts of a text decode apart."""
+    if marks.masked:
+        steps = [decoders.Replace("\n ", "\n"), decoders.Replace(Regex(r"(?<![\s\S]) "), "")]
+    else:
+        steps = [decoders.Replace(f"{MARK} {small}", capital) for capital, small in marks.cases.items()]
+        steps.append(decoders.Replace(Regex(f"[{MARK}{JOIN}](?!{LITERAL}) ?"), ""))  # a word may not have come yet
+        steps += [decoders.Replace(mark + LITERAL, mark) for mark in (MARK, JOIN)]
+    return decoders.Sequence([decoders.ByteLevel(), *steps])
+
+
+def assemble(model: models.Unigram, marks: Marks, special_tokens: Sequence[str]) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    starts = {capital: Regex(rf"(?<!{LETTER}){capital}(?!\p{{Lu}})") for capital in cases}
-    tokenizer.normalizer = normalizers.Sequence(
-        [
-            normalizers.Replace(MARK, MARK + LITERAL),
-            normalizers.Prepend(" "),  # so that a word alone has the tokens that it has in a sentence
-            normalizers.Replace(Regex(r"(?<![\s\S]) (?=\n)"), ""),  # but an empty line gets no space
-            normalizers.Replace(Regex(r"\n(?=[^\n])"), "\n "),
-            *(normalizers.Replace(starts[capital], f"{MARK} {small}") for capital, small in cases.items()),
-        ]
-    )
+    tokenizer.normalizer, tokenizer.decoder = normalizer(marks), decoder(marks)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(PATTERN), "isolated"), to_bytes])
     tokenizer.post_processor = processors.ByteLevel(add_prefix_space=True, trim_offsets=True)  # offsets omit spaces
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.ByteLevel(),
-            *(decoders.Replace(f"{MARK} {small}", capital) for capital, small in cases.items()),
-            decoders.Replace(Regex(f"{MARK}(?!{LITERAL}) ?"), ""),  # a mark whose word has not come yet
-            decoders.Replace("\n ", "\n"),
-            decoders.Replace(Regex(r"(?<![\s\S]) "), ""),
-            decoders.Replace(MARK + LITERAL, MARK),
-        ]
-    )
-    return tokenizer
 
-
-def add_special_tokens(tokenizer: Tokenizer, names: Sequence[str]) -> None:
-    """In a text, each takes the spaces beside it, so that `a [MASK] b` is three tokens."""
-    tokenizer.add_special_tokens([AddedToken(name, lstrip=True, rstrip=True, normalized=False) for name in names])
-    if {"[CLS]", "[SEP]"} <= set(names):
+    strip = dict(lstrip=marks.masked, rstrip=marks.masked)  # so that `a [MASK] b` is three tokens
+    tokenizer.add_special_tokens([AddedToken(name, **strip, normalized=False) for name in special_tokens])
+    if {"[CLS]", "[SEP]"} <= set(special_tokens):
         ids = [(name, tokenizer.token_to_id(name)) for name in ("[CLS]", "[SEP]")]
         around = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", ids)
         tokenizer.post_processor = processors.Sequence([tokenizer.post_processor, around])
+    return tokenizer

@@ -4,6 +4,7 @@ python tokenize_words.py --data=demo --tokenizer=portable --out=runs/tokenizer  
 python tokenize_words.py --show=runs/tokenizer --text="Classes are callable."
 """
 
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -50,9 +51,11 @@ def fit_and_write(cfg: cli.Options, size_is_given: bool) -> None:
 
 def show_splits(cfg: cli.Options) -> None:
     splitter = splitters.load(Path(cfg.show))
-    with cli.blame("the text"):
-        for line in cfg.text.splitlines() if cfg.text else sys.stdin:
-            print(splitter.line(line.removeprefix("\ufeff").rstrip("\r\n")), flush=True)
+    try:
+        for line in os.fsencode(cfg.text).splitlines() if cfg.text else sys.stdin.buffer:  # whatever the locale says
+            print(splitter.line(line.decode("utf-8-sig").rstrip("\r\n")), flush=True)
+    except UnicodeError as error:
+        raise cli.InputError("the text to show is not UTF-8; save it as UTF-8") from error
 
 
 def main(argv: Sequence[str] | None = None) -> None:

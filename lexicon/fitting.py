@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import regex
@@ -14,7 +14,7 @@ from lexicon.controls import fit_morfessor, fit_unigram
 from lexicon.cuts import learn_cuts
 from lexicon.forests import count_words
 from lexicon.morph import CAPITAL, RESERVED, Morph
-from lexicon.portable import learn_pieces, score_pieces, train_tokenizer
+from lexicon.portable import DIVIDERS, learn_pieces, score_pieces, train_tokenizer
 from lexicon.tokens import (
     BYTES,
     JOINED_LETTERS,
@@ -107,6 +107,12 @@ def check(kind: str, vocab_size: int) -> None:
     check_size(vocab_size)
 
 
+def has_other_dividers(paragraphs: Iterable[str]) -> bool:
+    """Whether a text parts its words as Tibetan does. Then each divider joins a word, as a space would."""
+    start = "".join(islice(paragraphs, 1000))
+    return sum(map(start.count, DIVIDERS)) > start.count(" ")
+
+
 def fit(
     kind: str, paragraphs: Iterable[str], vocab_size: int, dictionary: str | Path | forests.Forest = "", seed: int = 0
 ) -> Tokenizer:
@@ -123,6 +129,8 @@ def fit(
     pattern = PATTERNS.get(kind, PIECE_OR_INDENT)
     if any("\u200c" in paragraph or "\u200d" in paragraph for paragraph in paragraphs):
         pattern = pattern.replace(LETTERS, JOINED_LETTERS)
+    if kind != "bpe" and has_other_dividers(paragraphs):
+        pattern = pattern.replace(r"| ?[\p{L}", rf"|[ {DIVIDERS}]?[\p{{L}}")
     if kind in PLAIN:
         return Tokenizer(kind, pattern, PLAIN[kind](paragraphs, size, pattern))
     if kind in CONTROLS:

@@ -10,7 +10,7 @@ import regex
 import tiktoken
 
 from lexicon import cli
-from lexicon.portable import CHARACTERS
+from lexicon.portable import CHARACTERS, JOIN, MARK
 from lexicon.tokens import BYTES, LEX, MorphTokenizer, Outside, Portable, Segmenting, Tokenizer
 
 Json = dict[str, Any]
@@ -19,6 +19,7 @@ PAD = "<|pad\uffff|>"  # in the place of byte 255, which UTF-8 never uses. Nor d
 # GPT2Tokenizer and its kin keep a file's vocabulary but put their own pattern in place of ours, and so give other ids.
 # The tokenizers library skips this line among the merges, and those classes stop at it.
 USE_AUTO_TOKENIZER = "#version:load-this-folder-with-AutoTokenizer instead"
+NEWLINE, BORDER = f"{MARK}\ue001", f"{MARK}\ue002"  # a portable tokenizer's normalizer never writes these
 
 MORPH_CODE = {"morph.py": "morph", "tokenization_morph.py": "tokenization_morph"}  # a file of the export -> our module
 MORPH_CODE["custom_generate/generate.py"] = "generate_morph"
@@ -91,10 +92,23 @@ def portable_json(tokenizer: Portable) -> Json:
     document = json.loads(tokenizer.stock.text)
     document["model"]["vocab"][255][0] = PAD
     document["model"]["merges"] = [USE_AUTO_TOKENIZER]  # which a unigram model ignores
-    as_byte = {"type": "Replace", "pattern": {"String": "\n"}, "content": CHARACTERS[ord("\n")]}
-    document["decoder"]["decoders"].insert(0, as_byte)  # or transformers.js would decode the separator as byte 0
-    newline = added(tokenizer.separator, "\n") | {"normalized": True}  # so that the next line keeps its offsets
+    document["normalizer"]["normalizers"] += [
+        replacing(
+            f"\n{JOIN} ", f"\n{JOIN}{BORDER} "
+        ),  # that mark has the newline's offsets, so it stays out of its word
+        replacing("\n", NEWLINE),  # or the separator's offsets would be trimmed away, as those of a space are
+    ]
+    border = {"type": "Split", "pattern": {"Regex": BORDER}, "behavior": "Removed", "invert": False}
+    document["pre_tokenizer"]["pretokenizers"].insert(0, border)
+    from_bytes, *others = document["decoder"]["decoders"]
+    as_byte = replacing("\n", written(b"\n"))  # or transformers.js would decode the separator as byte 0
+    document["decoder"]["decoders"] = [as_byte, from_bytes, replacing(NEWLINE, "\n"), *others]
+    newline = added(tokenizer.separator, "\n") | {"normalized": True}
     return document | {"added_tokens": [added(255, PAD, special=True), newline]}
+
+
+def replacing(text: str, by: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": text}, "content": by}
 
 
 def added(number: int, content: str, special: bool = False) -> Json:

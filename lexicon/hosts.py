@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lexicon.model import ComputedEmbedding, FactoredEmbedding, token_strings
 
 SHARED_RATE = 1 / 3  # a step moves all of a token's shared vectors at once
+PADDING = 128  # rows that a model may have beyond its tokens. A large one may have 2%
 
 
 def attach(model: nn.Module, tokens: Any, forest: Mapping[str, Any] | None = None, rank: int = 16) -> nn.Module:
@@ -27,6 +28,9 @@ def attach(model: nn.Module, tokens: Any, forest: Mapping[str, Any] | None = Non
     embedding, head = find_layers(model, len(strings))
     if len(strings) > embedding.num_embeddings:
         raise ValueError(f"{len(strings):,} tokens do not fit the model's {embedding.num_embeddings:,} rows")
+    if embedding.num_embeddings - len(strings) > max(PADDING, 0.02 * len(strings)):
+        sizes = f"{len(strings):,} tokens cannot be those of the model's {embedding.num_embeddings:,} rows"
+        raise ValueError(f"{sizes}; pass the model's own tokenizer, or build the model with vocab_size={len(strings)}")
     tied: list[Any] = [module for module in model.modules() if module._parameters.get("weight") is embedding.weight]
     tied.remove(embedding)  # the head, if it is tied, and an encoder's or a decoder's own name for the embedding
     for layer in dict.fromkeys([embedding, *tied, head or embedding]):

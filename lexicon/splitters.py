@@ -12,11 +12,13 @@ import regex
 
 from lexicon import cli, dataset, shards
 from lexicon.morph import CAPITAL, WORDS, Morph
+from lexicon.portable import JOIN
 from lexicon.tokens import Document, MorphTokenizer, Outside, Tokenizer, bytes_of
 
 OPEN, CLOSE = "\u2039", "\u203a"  # around a token that is no text
+MARKS = {CAPITAL: "cap", JOIN: "join"}  # each takes away the space after it
 SENTENCE = regex.compile(r".{20,120}?\p{Sentence_Terminal}|.{1,120}(?!\S)|.{1,120}")
-UNSEEN = regex.compile(r"[^\P{C}\u200c\u200d]|[^\S ]")  # a joiner belongs to its word
+UNCLEAR = regex.compile(rf"[^\P{{C}}\u200c\u200d]|[\s\u2423{OPEN}{CLOSE}]")  # unseen, or a sign of ours. A joiner stays
 
 
 class Splitter(NamedTuple):
@@ -41,17 +43,21 @@ class Splitter(NamedTuple):
         shown: list[str] = []
         after_mark = False
         for token, count in self.split(text):
-            if token.startswith(" ") and shown and not after_mark:
+            if token.startswith(" ") and (shown or text.startswith(" ")) and not after_mark:
                 shown.append("|")
-            after_mark = token.endswith(CAPITAL)
-            shown.append(self.name(token.removeprefix(" ")) + (f"{OPEN}{count} tokens{CLOSE}" if count > 1 else ""))
+            after_mark = token.endswith(tuple(MARKS))
+            name = self.name(token.removeprefix(" ")).replace("|", f"{OPEN}bar{CLOSE}")
+            shown.append(name + (f"{OPEN}{count} tokens{CLOSE}" if count > 1 else ""))
         return " ".join(shown)
 
     def name(self, token: str) -> str:
         if token in self.operators:
             return OPEN + self.operators[token] + CLOSE
-        token = token.replace(CAPITAL, f"{OPEN}cap{CLOSE}").replace(" ", "\u2423")
-        return UNSEEN.sub(lambda found: f"{OPEN}U+{ord(found[0]):04X}{CLOSE}", token) or f"{OPEN}space{CLOSE}"
+        return UNCLEAR.sub(lambda found: label(found[0]), token) or f"{OPEN}space{CLOSE}"
+
+
+def label(character: str) -> str:
+    return "\u2423" if character == " " else OPEN + MARKS.get(character, f"U+{ord(character):04X}") + CLOSE
 
 
 def of_tokenizer(tokenizer: Tokenizer) -> Splitter:

@@ -14,7 +14,7 @@ import tokenizers
 
 from lexicon import cli
 from lexicon.morph import CAPITAL, Morph, lower, shared_start
-from lexicon.portable import CHARACTERS, as_bytes
+from lexicon.portable import CHARACTERS, JOIN, MARK, as_bytes
 
 FORMAT = 1
 MAX_VOCAB = 1_000_000
@@ -192,7 +192,7 @@ class Portable(Tokenizer):
     def __init__(self, kind: str, document: str) -> None:
         self.stock = Document(document)
         super().__init__(kind, "", list(map(bytes_of, self.stock.tokens)))
-        self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith(CAPITAL)]
+        self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith((MARK, JOIN))]
 
     def encode(self, text: str) -> list[int]:
         return self.stock.encode(text)

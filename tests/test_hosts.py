@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import tiktoken
@@ -125,6 +126,17 @@ def test_a_resize_a_second_table_and_too_many_tokens_are_refused(tied):
     with pytest.raises(ValueError, match="do not fit"):
         lexicon.attach(host(), TOKENS * 2)
     assert torch.equal(model(IDS).logits, logits)
+
+
+@pytest.mark.parametrize(
+    ("n_tokens", "rows", "fits"), [(9246, 50257, False), (50257, 50304, True), (50295, 51200, True)]
+)
+def test_a_model_may_have_rows_of_padding_but_not_anothers_tokens(n_tokens, rows, fits):
+    model = torch.nn.Sequential(torch.nn.Embedding(rows, 2))
+    with (
+        nullcontext() if fits else pytest.raises(ValueError, match="9,246 tokens cannot be those of the model's 50,257")
+    ):
+        assert hosts.attached(lexicon.attach(model, ["a"] * n_tokens))
 
 
 def test_each_kind_of_vocabulary_gives_the_same_strings():

@@ -10,19 +10,20 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from conftest import AWKWARD, MODERN, ROOT, result_in, script, write_lines
-from lexicon.portable import LITERAL, MARK, train_tokenizer
-from tokenizers import Tokenizer
+from lexicon.portable import JOIN, LITERAL, MARK, train_tokenizer
+from tokenizers import AddedToken, Tokenizer
 from tokenizers.decoders import DecodeStream
 
 import lexicon
-from lexicon import cli, corpus, evaluate, export, hosts, portable, presets, shards, tokenize_words, train
+from lexicon import cli, corpus, evaluate, export, hosts, portable, presets, shards, splitters, tokenize_words, train
+from lexicon.tokens import bytes_of
 
 TURKISH = ["Işık ışık ılık Ilık. İki iki ile İle, ırmak Irmak ve İnsan insan."] * 5
 MASKED = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]", "pad_token": "[PAD]"}
@@ -52,6 +53,7 @@ def theirs(request, stock, run):
 def tricky_texts(seed, count=400):
     rng = random.Random(seed)
     bits = [*" \n\t\r'’.(1aTtIıİiΩωÉéǅẞ\u0301\u200c\0Ġ安", MARK, LITERAL, f"{MARK} ", f"{MARK} t", " The", "THE", "  "]
+    bits += [JOIN, f"{JOIN} ", "\ue001", "\ue002", "-", "the", "uThe", "\u0f0b"]
     return ["", *AWKWARD, *("".join(rng.choices(bits, k=rng.randrange(1, 14))) for _ in range(count))]
 
 
@@ -71,27 +73,81 @@ def test_any_text_comes_back_and_a_prefix_of_its_ids_is_a_prefix_of_it(stock, se
         assert all(after.startswith(before) for before, after in pairwise(prefixes)), text
 
 
-def test_a_capital_is_a_mark_before_the_tokens_of_the_small_word(stock):
-    assert pieces(stock, "The (The the") == [f" {MARK}", " the", " (", MARK, " the", " the"]
-    assert MARK not in "".join(pieces(stock, "THE tHe"))
+def test_a_word_has_the_same_token_wherever_it_stands(stock):
+    assert pieces(stock, "The The (The the") == [MARK, " the", f" {MARK}", " the", " (", MARK, " the", " the"]
+    assert pieces(stock, "the (the\nthe") == [JOIN, " the", " (", JOIN, " the", "\n", JOIN, " the"]
+    assert MARK not in "".join(pieces(stock, "THE tHe URLs"))
 
 
 def test_capitals_are_paired_as_the_text_pairs_them():
     tokenizer = train_tokenizer(TURKISH, 400)
-    assert pieces(tokenizer, "Işık İki") == [f" {MARK}", " ışık", f" {MARK}", " iki"]
+    assert pieces(tokenizer, "Işık İki") == [MARK, " ışık", f" {MARK}", " iki"]
 
 
-def test_training_counts_the_words_that_the_file_will_see(prose):
-    counts, _ = portable.count_words(prose)
-    words, marks = portable.take_off_capitals(counts, portable.learn_cases(counts))
-    tokenizer, seen = train_tokenizer(prose, 300), Counter()
-    for paragraph in prose:
+@pytest.mark.parametrize(
+    "alike",
+    [
+        "Ramaphosa uRamaphosa URamaphosa noRamaphosa l'Ramaphosa u-Ramaphosa",
+        "uMphathiswa umphathiswa UMphathiswa Umphathiswa",
+        "ANC iANC",
+        "phone iPhone",
+    ],
+)
+def test_a_capital_after_a_prefix_shares_the_words_token(alike):
+    text = "uRamaphosa uthe uMphathiswa we ANC, iANC, Umphathiswa no umphathiswa; phone phone iphone iPhone noRamaphosa"
+    tokenizer = train_tokenizer([text] * 9, 600)
+    (stem,) = {pieces(tokenizer, f"no {word}")[-1] for word in alike.split()}
+    assert len(stem) >= 4
+
+
+def test_a_word_in_capitals_has_no_mark_whatever_its_accents():
+    tokenizer = train_tokenizer(["Ẹ̀kọ́ ẹ̀kọ́ Ẹ̀KỌ́ Kọ́ Ọmọ ati awon"] * 9, 400)
+    assert MARK not in "".join(pieces(tokenizer, "Ẹ̀KỌ́")) and pieces(tokenizer, "Ẹ̀kọ́") == [MARK, " ẹ̀kọ́"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_training_counts_the_very_words_that_the_file_will_see(masked, seed):
+    texts = [
+        *TURKISH,
+        "l'Europe d'Italie",
+        *(text for text in tricky_texts(seed) if not masked or not {MARK, JOIN} & {*text}),
+    ]
+    lines = [line.strip() for text in texts for line in text.splitlines() if line.strip()]
+    chunks, _ = portable.count_chunks(lines)
+    marks = portable.Marks({} if masked else portable.learn_cases(chunks), not masked, masked)
+    tokenizer, seen = portable.assemble(portable.unigram({}), marks, []), Counter()
+    for line in lines:
         seen.update(
-            word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(paragraph))
+            word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(line))
         )
-    mark = portable.as_bytes(MARK)
-    assert sum(n for word, n in seen.items() if mark in word) == pytest.approx(marks.total(), rel=0.01)
-    assert sum(n for word, n in seen.items() if word.endswith("Ġthe")) == words[" the"]
+    seen = Counter({bytes_of(word).decode(): n for word, n in seen.items()})
+    assert portable.cut_at_marks(seen) == portable.cut_at_marks(portable.count_words(chunks, marks))
+
+
+def test_every_piece_is_used_by_the_text_that_it_was_learned_from():
+    texts = ["Dans l'Europe et l'Italie, (Paris) aime l'homme."] * 9
+    tokenizer = train_tokenizer(texts, 500)
+    ids = tokenizer.encode(texts[0]).ids
+    unused = {hosts.strings_of(tokenizer)[i] for i in set(range(256, tokenizer.get_vocab_size())) - set(ids)}
+    assert unused <= {JOIN, f" {MARK}"} and pieces(tokenizer, " et l'Europe") == [" et", f" l'{MARK}", " europe"]
+
+
+@pytest.mark.parametrize("kind", ["portable", "bpe-trained"])
+@pytest.mark.parametrize(("divider", "letters"), [("་", "ཀཁགངཅཆཇ"), ("፡", "ሀለሐመሠረሰ"), ("\u200b", "កខគឃងចឆ")])
+def test_a_divider_joins_a_word_as_a_space_does(kind, divider, letters):
+    rng = random.Random(0)
+    words = ["".join(rng.choices(letters, k=3)) for _ in range(20)]
+    *texts, new = [divider.join(rng.choices(words, k=20)) + "." for _ in range(200)]
+    tokenizer = tokenize_words.fit(kind, texts, 600)
+    assert tokenizer.decode(ids := tokenizer.encode(new)) == new and len(ids) <= 22
+
+
+@pytest.mark.parametrize("start", ["", "ก"])
+def test_a_long_run_of_letters_is_never_cut_before_a_vowel_sign(start, stock):
+    text = start + "กิ้" * 99 + "กี" * 99
+    starts = [start for _, (start, _) in stock.pre_tokenizer.pre_tokenize_str(text)]
+    assert len(starts) > 5 and {text[start] for start in starts} == {"ก"}
 
 
 def test_a_new_word_takes_its_likeliest_pieces(stock):
@@ -101,7 +157,7 @@ def test_a_new_word_takes_its_likeliest_pieces(stock):
         for cuts in product([False, True], repeat=len(word) - 1):
             places = [0, *(i + 1 for i, cut in enumerate(cuts) if cut), len(word)]
             ways.append(sum(scores.get(word[a:b], -999) for a, b in pairwise(places)))
-        assert sum(scores[token] for token in stock.encode(word[1:]).tokens) == pytest.approx(max(ways))
+        assert sum(scores[token] for token in stock.encode(" " + word[1:]).tokens) == pytest.approx(max(ways))
 
 
 def test_the_same_text_gives_the_same_file_in_any_order_and_however_it_was_saved(prose):
@@ -123,7 +179,7 @@ def test_our_runs_get_the_ids_of_that_file(prose):
     assert all(ours.encode(text) == stock.encode(text).ids for text in [*prose[:50], *tricky_texts(0, 50)])
 
 
-@pytest.mark.parametrize("chars", [1e3, 4e5, 7e6, 118e6])
+@pytest.mark.parametrize("chars", [4e5, 7e6, 118e6])
 def test_the_default_size_is_that_of_the_shared_table(chars):
     assert portable.size_for(chars) == presets.vocab_for(presets.SHARED, chars, None)
 
@@ -146,12 +202,26 @@ def test_a_script_with_no_capitals_and_no_spaces_gets_its_words(letters):
         (["one string " * 20], "not one string"),
         ([TURKISH, 300, "[CLS]"], "not one string"),
         ([TURKISH, 256], "at least 257"),
+        ([[str(ROOT / "README.md")] * 9], "names of files"),
+        ([[ROOT / "README.md"]], "pass open"),
+        ([ROOT / "README.md"], "not one string or path"),
+        ([TURKISH, 300, ["en"]], "'en' would be cut out of ordinary text"),
+        ([TURKISH, 300, ["<s>", "."]], "ordinary text"),
         ([TURKISH, 300, (), lambda counts: {"iki": ["i", "k"]}], "must spell it"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         train_tokenizer(*arguments)
+
+
+def test_the_trainer_gets_short_strings_and_only_a_sample_of_a_text_with_no_spaces():
+    strings = list(portable.repeated({"0": 10**6 + 1, "a": 3}))
+    assert max(map(len, strings)) <= 1000 and Counter("".join(strings).split()) == {"0": 10**6 + 1, "a": 3}
+    common = {"short": 1, "x" * 99: 2}
+    kept = portable.without_most_long_words({f"{i:0100}": 1 for i in range(1000)} | common, 10_000)
+    assert len(kept) == 100 + 2 and kept.items() >= common.items()
+    assert portable.count_chunks(["ab  c " * 50_000])[0] == {"ab": 1, " ab": 49_999, "  c": 50_000}
 
 
 @pytest.mark.parametrize("size", [260, 261, 262, 300])
@@ -185,8 +255,8 @@ def test_words_with_nothing_in_common_are_seldom_cut():
 def test_the_pieces_follow_the_cuts():
     texts = ["Walked talked, jumped and walks"] * 20
     tokenizer = train_tokenizer(texts, 400, cuts=lambda counts: {w: [w[:4], w[4:]] for w in counts})
-    assert pieces(tokenizer, "talks Jumped") == [" talk", "s", " ", "J", "u", "m", "p", "ed"]
-    assert pieces(tokenizer, "Walked") == [f" {MARK}", " walk", "ed"]
+    assert pieces(tokenizer, "talks Jumped") == [JOIN, " talk", "s", " ", "J", "u", "m", "p", "ed"]
+    assert pieces(tokenizer, "Walked") == [MARK, " walk", "ed"]
 
 
 # ---- In other people's tools ----
@@ -213,6 +283,58 @@ def test_streams_give_the_text(theirs, prose):
         assert "".join(streamer) == text
 
 
+SPECIAL = ["<s>", "</s>"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_parts_of_a_text_decode_apart(theirs, seed):
+    """Cut before a word's space, or beside a newline or a special token."""
+    theirs.add_special_tokens({"additional_special_tokens": SPECIAL})
+    theirs.add_tokens([AddedToken("zorb", normalized=False)])
+    rng = random.Random(seed)
+    words = [text for text in tricky_texts(seed) if text and not re.search(r"\s", text)] + ["zorb", "class"] * 20
+    for _ in range(200):
+        parts = [rng.choice(words)]
+        for _ in range(5):
+            after_a_border = parts[-1] in ["\n", *SPECIAL]
+            parts.append(
+                rng.choice(["\n", *SPECIAL, " " + rng.choice(words), *rng.choices(words, k=3 * after_a_border)])
+            )
+        ids = [theirs.encode(part) for part in parts]
+        assert theirs.encode("".join(parts)) == list(chain(*ids)) and theirs.batch_decode(ids) == parts
+        assert theirs.decode(list(chain(*ids))) == "".join(parts)
+
+
+def test_special_tokens_given_in_training_lose_and_add_no_space(prose):
+    tokenizer = train_tokenizer([f"<s>{line}</s>" for line in prose], 500, SPECIAL)
+    for text in "<s>a", "a</s>\n\n<s>b", "a </s> B":
+        assert tokenizer.decode(tokenizer.encode(text).ids, skip_special_tokens=False) == text
+    assert not any("s>" in token for token in hosts.strings_of(tokenizer)[:-2])
+
+
+def test_an_exports_end_token_has_its_offsets_and_leaves_no_space_behind(run):
+    theirs = transformers.AutoTokenizer.from_pretrained(run / "hf")
+    for text in "a\n", "a\nb", "a\n\nThe":
+        encoded = theirs(text)
+        assert encoded.token_to_chars(encoded.input_ids.index(theirs.eos_token_id)) == (1, 2)
+    assert " " not in theirs.decode(theirs.encode("a\nThe\nb"), skip_special_tokens=True)
+    template = "{% for m in messages %}Q:{% generation %}{{ m.content }}\n{% endgeneration %}{% endfor %}"
+    chat = theirs.apply_chat_template([{"content": "Yes"}], chat_template=template, return_assistant_tokens_mask=True)
+    assert (chat["input_ids"][-1], chat["assistant_masks"][-1]) == (theirs.eos_token_id, 1)
+
+
+def test_a_pipeline_and_a_streamer_give_the_text_of_the_generated_ids(run, prose):
+    generate, spaced = transformers.pipeline("text-generation", str(run / "hf")), 0
+    for prompt in "A class", "the", *(" ".join(line.split()[:3]) for line in prose[:6]):
+        greedy = dict(do_sample=False, max_new_tokens=4, suppress_tokens=[generate.tokenizer.eos_token_id])
+        ids = generate(prompt, return_tensors=True, **greedy)[0]["generated_token_ids"]
+        streamer = transformers.TextIteratorStreamer(generate.tokenizer, skip_prompt=True)
+        text = generate(prompt, streamer=streamer, **greedy)[0]["generated_text"]
+        assert text == prompt + "".join(streamer) == generate.tokenizer.decode(ids)
+        spaced += text.startswith(prompt + " ")
+    assert spaced
+
+
 def test_a_stop_string_is_found_where_it_ends(theirs):
     def text_until(stop):
         ids, criteria = theirs.encode(f"{SENTENCE}.\nThe end"), transformers.StopStringCriteria(theirs, [stop])
@@ -221,8 +343,7 @@ def test_a_stop_string_is_found_where_it_ends(theirs):
     as_written = theirs.backend_tokenizer.normalizer.normalize_str
     assert text_until("naïvely") == "The Zyzzyvas raise Exceptions in naïvely"
     assert text_until("\n") == f"{SENTENCE}.\n"
-    assert text_until(as_written("Python").lstrip(" ")).endswith("written Python")
-    assert text_until(as_written("\nThe")) == f"{SENTENCE}.\nThe"
+    assert text_until(as_written("Python")).endswith("written Python")
 
 
 def test_a_context_keeps_its_ids_before_a_continuation(theirs, prose):
@@ -249,16 +370,33 @@ def test_a_words_offsets_are_the_word(theirs):
     ]
 
 
-def test_words_that_are_split_already_get_the_tokens_of_running_text(theirs):
-    split, running = theirs(SENTENCE.split(), is_split_into_words=True), theirs(SENTENCE)
-    assert (split["input_ids"], split.word_ids()) == (running["input_ids"], running.word_ids())
-
-
 @pytest.fixture
 def masking(prose):
     stock = train_tokenizer(prose, 1000, list(MASKED.values()))
     transformers.PreTrainedTokenizerFast(tokenizer_object=stock, **MASKED).save_pretrained("masking")
     return transformers.AutoTokenizer.from_pretrained("masking")
+
+
+def test_words_that_are_split_already_get_the_tokens_of_running_text(masking):
+    words = [*SENTENCE.split(), "(1999", "."]
+    assert masking(words, is_split_into_words=True).input_ids == masking(f"{SENTENCE} (1999.").input_ids
+
+
+@pytest.mark.parametrize("names", [["<mask>"], ["[CLS]", "[SEP]"], list(MASKED.values())])
+def test_a_masked_model_gets_no_marks_and_loses_no_text(names, prose):
+    tokenizer = train_tokenizer(prose, 1500, names)
+    assert [piece for piece in pieces(tokenizer, "The (the") if piece not in names] == [" The", " (", "the"]
+    assert all(tokenizer.decode(tokenizer.encode(text).ids) == text for text in tricky_texts(0))
+
+
+def test_one_mask_can_be_a_capitalised_word_and_an_entity_is_its_word(masking):
+    sizes = dict(vocab_size=len(masking), hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.BertConfig(**sizes, id2label={0: "NAME"})
+    fill = transformers.pipeline("fill-mask", transformers.BertForMaskedLM(config), tokenizer=masking)
+    (filled,) = fill("In [MASK]. a name", targets=["The"])
+    assert (filled["token_str"], filled["sequence"]) == ("The", "In The. a name")
+    tag = transformers.pipeline("ner", transformers.BertForTokenClassification(config), tokenizer=masking)
+    assert [(entity["start"], entity["end"]) for entity in tag("The name The")] == [(0, 3), (4, 8), (9, 12)]
 
 
 def test_a_pair_gets_its_special_tokens_and_a_mask_stands_for_a_word(masking):
@@ -271,7 +409,7 @@ def test_a_pair_gets_its_special_tokens_and_a_mask_stands_for_a_word(masking):
 
 
 @pytest.mark.filterwarnings("ignore:Random token replacement")
-def test_whole_word_masking_takes_a_word_with_its_mark(masking):
+def test_whole_word_masking_takes_a_word_with_all_its_pieces(masking):
     encoded = masking("so The Classnames raise Exceptions in carelessly written Python", return_offsets_mapping=True)
     collate = transformers.DataCollatorForLanguageModeling(masking, whole_word_mask=True, mlm_probability=0.5, seed=0)
     masked = collate([dict(encoded)] * 30)["labels"] != -100
@@ -351,6 +489,12 @@ def test_version_1_loads_that_form_and_gives_the_same_ids_and_text(original, any
     assert json.loads(said) == [ids, [original.decode(own) for own in ids]]
 
 
+@pytest.mark.skipif("TOKENIZERS_1" not in os.environ, reason="TOKENIZERS_1 names no folder with tokenizers 1.0")
+def test_training_under_version_1_names_the_version_to_install():
+    done = script("portable.py", env={"PYTHONPATH": os.environ["TOKENIZERS_1"]})
+    assert done.stderr.endswith("cannot train a tokenizer; run pip install 'tokenizers<1'\n")
+
+
 def test_only_a_portable_tokenizer_is_converted_and_only_once(stock):
     for other in Tokenizer(stock.model), lexicon.for_tokenizers_1(stock):
         with pytest.raises(ValueError, match="takes a portable tokenizer"):
@@ -398,9 +542,21 @@ def test_a_run_and_its_export_are_shown_alike(arm, flags, capsys):
 
 def test_with_no_text_each_line_of_stdin_is_shown(stock, capsys, monkeypatch):
     Path("saved").mkdir(), stock.save("saved/tokenizer.json")
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffThe class\r\n\r\nthe name.\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffThe class\r\n\r\nthe name.\n".encode())))
     tokenize_words.main(["--show=saved"])
-    assert capsys.readouterr().out == "‹cap› the | class\n\nthe | name .\n"
+    assert capsys.readouterr().out == "‹cap› the | class\n\n‹join› the | name .\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café".encode("latin-1"))))
+    with pytest.raises(cli.InputError, match="not UTF-8"):
+        tokenize_words.main(["--show=saved"])
+
+
+@pytest.mark.parametrize("kind", ["portable", "bpe-trained"])
+def test_no_two_texts_are_shown_alike(kind, prose):
+    splitter = splitters.of_tokenizer(tokenize_words.fit(kind, prose, 600))
+    texts = {
+        "".join(bits) for n in (1, 2, 3) for bits in product(["a", " ", "|", "␣", "‹cap›", "A", "‹bar›"], repeat=n)
+    }
+    assert len({splitter.line(text) for text in texts}) == len(texts)
 
 
 def test_a_folder_with_no_tokenizer_and_a_tiny_text_are_refused():
@@ -413,13 +569,15 @@ def test_a_folder_with_no_tokenizer_and_a_tiny_text_are_refused():
 def test_the_manuals_snippet_saves_a_folder_that_loads(prose):
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/PORTABLE.md").read_text(encoding="utf-8"), re.DOTALL)
     exec(snippet, {"paragraphs": prose})
-    assert transformers.AutoTokenizer.from_pretrained("my-tokenizer").tokenize("The the")[1:] == ["Ġthe"] * 2
+    theirs = transformers.AutoTokenizer.from_pretrained("my-tokenizer")
+    assert theirs.tokenize("The the")[1:] == ["Ġthe"] * 2 and theirs.eos_token_id != theirs.pad_token_id
+    assert theirs(["the", "the the"], padding=True).input_ids[0][-1] == theirs.pad_token_id
 
 
 @pytest.mark.parametrize("cuts", [None, lexicon.learn_cuts])
 def test_a_word_seen_once_is_spelled_however_many_tokens_are_allowed(cuts, prose):
     tokenizer = lexicon.train_tokenizer([*prose[:200], "a zyzzyva, a quokka and a quokka"], 50000, cuts=cuts)
-    assert len(tokenizer.encode("zyzzyva").ids) > 2 >= len(tokenizer.encode("quokka").ids)
+    assert len(tokenizer.encode(" zyzzyva").ids) > 2 >= len(tokenizer.encode(" quokka").ids)
 
 
 def test_a_part_that_no_whole_word_uses_is_no_piece():

@@ -126,9 +126,9 @@ def test_a_half_done_run_is_found_by_the_command_that_began_it(name):
     assert train.main([*argv, "--resume"])["bits_per_char"] == pytest.approx(released(name), abs=1e-5)
 
 
-# The others have words with an apostrophe, which are now read whole.
+# The others get other tokens today: words with an apostrophe are read whole, and the portable marks have changed.
 @pytest.mark.parametrize(
-    ("release", "name"), [run for run in RUNS if not run[1].startswith(("morph", "affine-source"))]
+    ("release", "name"), [run for run in RUNS if not run[1].startswith(("morph", "affine-source", "portable"))]
 )
 def test_the_same_seed_gives_the_released_score(release, name):
     result = train.main([*unpack(release)["runs"][name]["argv"], *AS_RELEASED, *sizes_of(name)])
@@ -168,6 +168,15 @@ def test_a_released_portable_tokenizer_keeps_its_ids_and_its_text():
         assert {text: form.encode(text).ids for text in pins["ids"]} == pins["ids"]
     for text, ids in pins["ids of portable-best"].items():
         assert of_run.encode(text) == ids and of_run.decode(ids) == text
+
+
+def test_a_released_portable_run_exports_with_its_ids():
+    pins = unpack("0.3.0")["ids of portable-best"]
+    export.main(["finished/portable-best", "--out=hf"])
+    theirs, ours = transformers.AutoTokenizer.from_pretrained("hf"), lexicon.load("finished/portable-best")[1]
+    text = "\n".join(pins) + "\n"
+    ids = [i for line in text.split("\n")[:-1] for i in ours.encode_paragraph(line)]
+    assert theirs.encode(text) == ids and theirs.decode(ids) == text
 
 
 def test_a_released_dictionary_opens_whole():
