@@ -101,7 +101,9 @@ def vocab_for(sizes: Sizes, chars: int, tflops: float | None, passes: float = 1,
 
 def decay_for(sizes: Sizes, steps_per_pass: float, passes: float) -> float:
     """The weights should forget about as much in each pass. A run of a few passes has little to forget."""
-    return rounded(min(sizes.decay * min(passes, MOST_PASSES) ** (1 / 6) / steps_per_pass, passes / 3, MOST_DECAY))
+    counted = min(passes, MOST_PASSES)
+    growth = counted ** (1 / 6) * max(counted / MANY_PASSES, 1) ** 0.4
+    return rounded(min(sizes.decay * growth / steps_per_pass, passes / 3, MOST_DECAY))
 
 
 def rounded(value: float) -> float:
