@@ -9,10 +9,13 @@ An analyser reads the words of the training split only, and a treebank's held-ou
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lexicon import cli, corpus, english, forests
-from lexicon.analysers import ANALYSERS
-from lexicon.dictionaries import build_for, check_source, sample_of
-from lexicon.wordlists import read_morphynet
+from lexicon import cli, corpus
+from lexicon.flags import read_options
+from lexicon.forest import english
+from lexicon.forest.analysers import ANALYSERS
+from lexicon.forest.build import build_for, check_source, sample_of
+from lexicon.forest.format import Forest, destination, load_forest, report_coverage, save_forest
+from lexicon.forest.wordlists import read_morphynet
 
 language = "en"  # an ISO 639-1 code
 source = ""  # simplemma, voikko, pymorphy3, or a UniMorph, MorphyNet or CoNLL-U file; by default ours or simplemma
@@ -24,14 +27,14 @@ out = ""  # the file to write; by default dictionary/forest_v6.json, forest_v3.j
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.forest in ("v6", "v3"), f"unknown --forest={cfg.forest}; choose v6 or v3")
     cli.require(cfg.forest == "v3" or not cfg.morphynet, "--morphynet needs --forest=v3")
     ours = cfg.language == "en" and not cfg.source
     cli.require(ours or cfg.forest == "v6", "--forest=v3 is our English; give a MorphyNet file as --source")
     splits = corpus.load(cfg.data, cfg.paras, cfg.language) if cfg.data else {}
     text: Iterable[str] = splits["train"] if splits else []
-    built: forests.Forest
+    built: Forest
     if not ours:
         source = check_source(cfg.language, cfg.source)
         cli.require(cfg.data or source not in ANALYSERS, f"{source} reads the words of a corpus; name it with --data")
@@ -39,15 +42,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         built = build_for(cfg.language, source, text, held_out) | {"built_from": sample_of(source, text, held_out)}
     elif cfg.forest == "v3":
         edges = read_morphynet(Path(cfg.morphynet)) if cfg.morphynet else english.download_morphynet()
-        built = english.add_derivation(forests.load(), edges)
+        built = english.add_derivation(load_forest(), edges)
     else:
         built = english.build()
-    path = Path(cfg.out or forests.destination(cfg.forest if ours else cfg.language))
-    forests.save(built, path)
+    path = Path(cfg.out or destination(cfg.forest if ours else cfg.language))
+    save_forest(built, path)
     slots = {slot for slot, _ in built["parent"].values()}
     print(f"{path}: {len(built['roots']):,} roots, {len(built['parent']):,} linked forms, {len(slots)} slots")
     if cfg.data:
-        print(forests.report_coverage(built, text, str(path)))
+        print(report_coverage(built, text, str(path)))
 
 
 if __name__ == "__main__":

@@ -11,13 +11,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lexicon import cli, config, flops, minimal_pairs, own_model, page, presets, probe, savings, stats, train, webpage
-from lexicon.arms import build_model, take_settings
+from lexicon import cli, presets, probe, train
 from lexicon.cli import require
-from lexicon.jobs import Job, Runner, count_jobs, estimate_time
+from lexicon.comparison import html, stats, tables
+from lexicon.comparison.jobs import Job, Runner, count_jobs, estimate_time
+from lexicon.comparison.tuning import TRIALS, TUNING_SEED, as_flags, search
+from lexicon.comparison.verdict import interval, summarise, worth_of
+from lexicon.corpus import minimal_pairs
+from lexicon.files import digest_of
+from lexicon.flags import read_options, split_flags
+from lexicon.run import config
+from lexicon.run.arms import build_model, take_settings
 from lexicon.settings import LENGTHS
-from lexicon.tuning import TRIALS, TUNING_SEED, as_flags, search
-from lexicon.verdict import interval, summarise, worth_of
+from lexicon.training import arm_checks, flops
 
 arms = "bpe-trained,portable-best"  # with commas between: names, .py or tokenizer.json files; best:rank=8 sets a flag
 seeds = 3  # runs of each arm; it takes two for a verdict
@@ -28,7 +34,7 @@ pairs = ""  # minimal pairs to score each run on, as in probe.py
 jobs = 0  # runs at once; by default one for each GPU, or else for each core
 out = "runs/compare"  # the folder for the runs, and for compare.html, .json, .csv, .png and .pdf
 
-OWN = "--arms", "--seeds", "--first_seed", "--tune", "--worth", "--pairs", "--jobs", "--out", "--help", "-h"
+NOT_PASSED_ON = "--arms", "--seeds", "--first_seed", "--tune", "--worth", "--pairs", "--jobs", "--out", "--help", "-h"
 FORMAT = 1
 
 BUDGETS = 2, 4  # of --worth
@@ -38,10 +44,10 @@ def flags_by_arm(names: list[str], rest: list[str]) -> dict[str, list[str]]:
     """Each arm's flags for train.py. Its own settings come last, so that they beat the common ones."""
     found = {}
     for name in names:
-        arm, own = take_settings(name)
-        lengths = cli.split_flags(own, [f"--{key}" for key in LENGTHS])[0]
+        arm, of_arm = take_settings(name)
+        lengths = split_flags(of_arm, [f"--{key}" for key in LENGTHS])[0]
         require(not lengths, f"{name}: all arms get the same compute, so give the length once, as --tflops")
-        found[name] = [*rest, f"--arm={arm}", *own]
+        found[name] = [*rest, f"--arm={arm}", *of_arm]
     return found
 
 
@@ -58,7 +64,7 @@ def find_budget(job: Job) -> float:
 
 def needs_full_softmax(job: Job) -> bool:
     has_sample = bool(job.arm.model_file and job.cfg.negatives)
-    return has_sample and not own_model.calls_head_loss(build_model(job.arm, job.cfg, job.data))
+    return has_sample and not arm_checks.calls_head_loss(build_model(job.arm, job.cfg, job.data))
 
 
 def had_trials(job: Job) -> bool:
@@ -67,10 +73,10 @@ def had_trials(job: Job) -> bool:
     return (cfg.data, cfg.preset) == ("demo", "tiny") and cfg.arm in presets.TRIED_ON_THE_DEMO and config.is_plain(cfg)
 
 
-def mean_curve(own: list[Job]) -> list[list[float]]:
+def mean_curve(arm_jobs: list[Job]) -> list[list[float]]:
     """The score of the validation split's start, moved up or down so that it ends at the score of all of that split."""
     curves = []
-    for job in own:
+    for job in arm_jobs:
         lines = job.metrics()
         shift = lines[-1]["valid"] - lines[-1]["valid_opening"]
         curves.append([(line["flops"], line["valid_opening"] + shift) for line in lines])
@@ -78,12 +84,12 @@ def mean_curve(own: list[Job]) -> list[list[float]]:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    own, rest = cli.split_flags(argv, OWN)
-    cfg = cli.configure(globals(), own)
+    for_compare, rest = split_flags(argv, NOT_PASSED_ON)
+    cfg = read_options(globals(), for_compare)
     names = [name.strip() for name in cfg.arms.split(",")]
     require(len(set(names)) == len(names) > 1, "--arms takes two or more different arms, the baseline first")
     require(cfg.seeds > 0 and cfg.jobs >= 0, "--seeds must be above 0, and --jobs 0 or more")
-    for_one_run = cli.split_flags(rest, ["--arm", "--seed", "--resume"])[0]
+    for_one_run = split_flags(rest, ["--arm", "--seed", "--resume"])[0]
     require(not for_one_run, "compare takes --arms and --seeds, and resumes by itself")
     all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
     require(not cfg.tune or TUNING_SEED not in all_seeds, f"seed {TUNING_SEED} is for tuning; choose other seeds")
@@ -94,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
 
     # The budget is the baseline's. Every arm takes its sizes from the length as it was given, and spends that budget.
     runner = Runner(train, Path(cfg.out, "runs"), cfg.jobs or count_jobs(train.configure(rest)))
-    firsts = [runner.plan(own) for own in flags_by_arm(names, rest).values()]
+    firsts = [runner.plan(argv) for argv in flags_by_arm(names, rest).values()]
     budget = find_budget(firsts[0])
     if any(map(needs_full_softmax, firsts)):
         cli.hint("a model computes its own loss, so all arms take the full softmax, which is slower")
@@ -107,18 +113,18 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     def plan(name: str, multiple: int = 1) -> list[Job]:
         found = tuning.get(name, {})
         keys = ["table_lr", "vocab"] + (["weight_decay"] if multiple == 1 else [])  # a longer run wants another decay
-        own = [*flags[name], *as_flags({key: found[key] for key in keys if key in found})]
+        argv = [*flags[name], *as_flags({key: found[key] for key in keys if key in found})]
         if multiple > 1:  # more --tflops may grow the model, and may stop short
-            own.append(f"--{'spend' if spend or 'spend' in given else 'tflops'}={budget * multiple}")
-        return [runner.plan([*own, f"--seed={seed}"]) for seed in all_seeds]
+            argv.append(f"--{'spend' if spend or 'spend' in given else 'tflops'}={budget * multiple}")
+        return [runner.plan([*argv, f"--seed={seed}"]) for seed in all_seeds]
 
     def plan_all() -> tuple[dict[str, list[Job]], dict[int, list[Job]]]:
         return {name: plan(name) for name in names}, {n: plan(names[0], n) for n in BUDGETS if cfg.worth}
 
     planned, longer = plan_all()
-    texts = {cli.digest(own[0].meta["corpus"]) for own in planned.values()}
+    texts = {digest_of(arm_jobs[0].meta["corpus"]) for arm_jobs in planned.values()}
     require(len(texts) == 1, "the arms' settings give them different texts; give --language once, for all")
-    more = [job for own in longer.values() for job in own]
+    more = [job for arm_jobs in longer.values() for job in arm_jobs]
     estimate_time(planned | {names[0]: planned[names[0]] + more}, TRIALS if cfg.tune else 0, runner.n_jobs)
     if cfg.tune:
         tuning = search(runner, flags)
@@ -126,31 +132,31 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     by_seed = [job for same_seed in zip(*planned.values(), *longer.values(), strict=True) for job in same_seed]
     list(runner.finish(by_seed))
 
-    runs = {name: [job.result() for job in own] for name, own in planned.items()}
+    runs = {name: [job.result() for job in arm_jobs] for name, arm_jobs in planned.items()}
     curve: dict[float, float] = {}
-    for multiple, own_jobs in ({1: planned[names[0]]} | longer).items():
-        curve[multiple] = fmean(job.result()["bits_per_char"] for job in own_jobs)
+    for multiple, jobs_of_arm in ({1: planned[names[0]]} | longer).items():
+        curve[multiple] = fmean(job.result()["bits_per_char"] for job in jobs_of_arm)
     rows = {}
-    for name, own_jobs in planned.items():
+    for name, jobs_of_arm in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
-        row |= {"tokenizer": own_jobs[0].arm.tokenizer, "tuned": cfg.tune or had_trials(firsts[names.index(name)])}
-        row |= {"curve": mean_curve(own_jobs), "runs": [job.folder.as_posix() for job in own_jobs]}
+        row |= {"tokenizer": jobs_of_arm[0].arm.tokenizer, "tuned": cfg.tune or had_trials(firsts[names.index(name)])}
+        row |= {"curve": mean_curve(jobs_of_arm), "runs": [job.folder.as_posix() for job in jobs_of_arm]}
         if tuning:
             row["tuning"] = tuning[name]
         if cfg.worth:
             row |= worth_of(fmean(row["bits_per_char"]), curve)
         if files:
             row["accuracy"] = [
-                probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device)["all"] for job in own_jobs
+                probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device)["all"] for job in jobs_of_arm
             ]
             gap = stats.estimate(a - b for a, b in zip(row["accuracy"], rows[names[0]]["accuracy"], strict=True))
             row["accuracy_interval"] = interval(gap)
 
     answer = {"format": FORMAT, "baseline": names[0], "seeds": list(all_seeds), "tflops": budget}
-    answer["flags"] = cli.split_flags(rest, [f"--{key}" for key in LENGTHS])[1]
+    answer["flags"] = split_flags(rest, [f"--{key}" for key in LENGTHS])[1]
     answer |= {"corpus_sha256": by_seed[0].meta["corpus"], "baseline_by_budget": curve, "arms": rows}
-    page.write(answer, webpage.render(answer, savings.gather(planned)), Path(cfg.out))
-    page.print_table(rows)
+    tables.write(answer, html.render(answer, html.gather(planned)), Path(cfg.out))
+    tables.print_table(rows)
     cli.hint(f"wrote compare.json, .csv, .png and .pdf in {cfg.out}; open compare.html there to see where the bits go")
     return answer
 

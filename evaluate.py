@@ -11,10 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lexicon import cli, corpus, hardware, leaks, origins, own_model, runs, shards
-from lexicon.foreign import Foreign, is_foreign
-from lexicon.scoring import Model, adaptive_bits, check_causal, total_bits
+from lexicon import cli, corpus, hardware
+from lexicon.corpus import leaks
+from lexicon.flags import Options, read_options
+from lexicon.interop.hf_model import Foreign, is_foreign
+from lexicon.run import origins, runs
 from lexicon.settings import DEFAULTS
+from lexicon.tokenizer import shards
+from lexicon.training import arm_checks
+from lexicon.training.scoring import Model, adaptive_bits, check_causal, total_bits
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # train, valid, test or all; by default test, but all of a new file or folder that has no splits
@@ -25,7 +30,7 @@ arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
 
 
-def language_of(cfg: cli.Options, meta: Mapping[str, Any] | None) -> str:
+def language_of(cfg: Options, meta: Mapping[str, Any] | None) -> str:
     """Which Wikipedia to read. `en` is also the language of every run that was given none."""
     if cfg.language or cfg.data != "wikipedia":
         return cfg.language or (meta["config"]["language"] if meta else "")
@@ -35,7 +40,7 @@ def language_of(cfg: cli.Options, meta: Mapping[str, Any] | None) -> str:
     raise cli.InputError("the model's language is not known; choose its Wikipedia with --language, such as fi")
 
 
-def choose_text(cfg: cli.Options, meta: Mapping[str, Any] | None = None) -> corpus.Text:
+def choose_text(cfg: Options, meta: Mapping[str, Any] | None = None) -> corpus.Text:
     """A split of --data, or of the run's own corpus. Never its training text, unless --split asks for that."""
     name, part = cfg.data, cfg.split
     known = part in ("", "train", "valid", "test", "all")
@@ -79,7 +84,7 @@ def has_test_split(found: dict[str, corpus.Source], name: str, meta: Mapping[str
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv, folder=True)
+    cfg = read_options(globals(), argv, folder=True)
     cli.require(0 <= cfg.adapt_lr < math.inf, "--adapt_lr must be 0 or more, and finite")
     model: Model
     meta: Mapping[str, Any]
@@ -96,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         shards.write(Path(scratch), "text", map(tokenizer.encode_paragraph, text), tokenizer.vocab_size)
         tokens = shards.Stream(Path(scratch), "text")
         if meta.get("own_model"):
-            own_model.require_causal(model, tokens, tokenizer.separator, meta["config"]["arm"])
+            arm_checks.require_causal(model, tokens, tokenizer.separator, meta["config"]["arm"])
         bits = total_bits(model, tokens, tokenizer.separator, machine)
         cli.require(math.isfinite(bits), f"the model in {cfg.folder} gives NaN or infinite scores")
         if machine.rank == 0:

@@ -10,9 +10,12 @@ from lexicon.model import EPSILON, GPT, ROTARY_BASE
 from safetensors.torch import save
 from torch import Tensor
 
-from lexicon import checkpoint, cli, runs
-from lexicon.hf import Json, as_files, tokenizer_files
-from lexicon.tokens import BYTES, MorphTokenizer, Tokenizer
+from lexicon import cli
+from lexicon.files import new_folder, require_empty
+from lexicon.flags import read_options
+from lexicon.run import checkpoint, runs
+from lexicon.tokenizer.hf import Json, as_files, tokenizer_files
+from lexicon.tokenizer.tokens import BYTES, LemmaTokenizer, Tokenizer
 
 out = ""  # a new folder for config.json, model.safetensors and tokenizer.json
 
@@ -69,21 +72,21 @@ def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv, folder=True)
+    cfg = read_options(globals(), argv, folder=True)
     cli.require(cfg.out, "name a folder for the model with --out=DIR")
-    cli.require_empty(Path(cfg.out))
+    require_empty(Path(cfg.out))
     meta = checkpoint.load(Path(cfg.folder))[0]
     for part, is_own in ("tokenizer", meta["tokenizer"]["kind"] == "own"), ("model", meta.get("own_model")):
         cli.require(not is_own, f"this run's {part} is Python code, which an export cannot hold")
     model, tokenizer, _ = runs.load_model(cfg.folder)
     contents = files(model, tokenizer)
-    with cli.new_folder(Path(cfg.out)) as folder:
+    with new_folder(Path(cfg.out)) as folder:
         for name, content in contents.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
     family = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3"
     print(f"{cfg.out}: a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
-    if isinstance(tokenizer, MorphTokenizer):
+    if isinstance(tokenizer, LemmaTokenizer):
         cli.hint("its tokenizer and its generate() are code in that folder, so load both with trust_remote_code=True")
 
 

@@ -71,7 +71,7 @@ class GPT(nn.Module):
             raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
         self.config = config
         self.embedding = embedding
-        self.head_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = head_loss  # a trainer may put in a cheaper one
+        self.head_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = head_loss  # a trainer may put in a faster one
         self.norm: nn.Module
         if config.trunk == "gpt2":
             self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
@@ -114,6 +114,12 @@ class GPT(nn.Module):
         if isinstance(self.embedding, ComputedEmbedding):
             return copy.deepcopy(self, {id(self.embedding): self.embedding.fold()})  # in every place that refers to it
         return copy.deepcopy(self)
+
+
+def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of `h @ table.T`, over the targets that are not negative."""
+    total = F.cross_entropy(h @ table.T, targets.clamp(min=-1), ignore_index=-1, reduction="sum")
+    return total / (targets >= 0).sum().clamp(min=1)
 
 
 class Block(nn.Module):
@@ -193,7 +199,6 @@ class ComputedEmbedding(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layout = Layout()
-        self.handover = Handover()
 
     def table(self) -> Tensor:
         """The [V, d] matrix that both the input and the head use."""
@@ -204,7 +209,7 @@ class ComputedEmbedding(nn.Module):
         return list(self.parameters())
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.handover.leave(self))
+        return F.embedding(ids, self.table())
 
     def fold(self) -> nn.Embedding:
         """A plain embedding with today's values and no operator left in it."""
@@ -236,7 +241,7 @@ class TiedHead(nn.Module):
         return self.embedding.table()
 
     def forward(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.embedding.handover.take(self.embedding))  # [..., V]
+        return F.linear(h, self.weight)  # [..., V]
 
 
 def free_embedding(vocab_size: int, dim: int) -> nn.Embedding:
@@ -330,8 +335,8 @@ class AffineEmbedding(ComputedEmbedding):
         names = {slot for slot, _ in links.values()}
         self.slots = sorted(names, key=lambda slot: (slot.startswith(DERIVED), slot))
         modes = [derivation if slot.startswith(DERIVED) else mode for slot in self.slots]
-        with_d = [i for i, own in enumerate(modes) if own != "linear"]
-        with_U = [i for i, own in enumerate(modes) if own != "translate"]
+        with_d = [i for i, of_slot in enumerate(modes) if of_slot != "linear"]
+        with_U = [i for i, of_slot in enumerate(modes) if of_slot != "translate"]
         self.first_d, self.first_U = min(with_d, default=0), min(with_U, default=0)
         self.lay_out(roots, modes)
 
@@ -472,10 +477,10 @@ class FactoredEmbedding(ComputedEmbedding):
         """Give each part a row, and store the sparse [V, rows] matrix of weights, by token and by row."""
         number: dict[Any, int] = {}  # of each part
         columns, weights, counts = array("q"), array("d"), []  # flat, since there are millions
-        for own in parts:
-            columns.extend([number.setdefault(part, len(number)) for part in own])
-            weights.extend(own.values())
-            counts.append(len(own))
+        for of_token in parts:
+            columns.extend([number.setdefault(part, len(number)) for part in of_token])
+            weights.extend(of_token.values())
+            counts.append(len(of_token))
         part_ids = torch.frombuffer(columns, dtype=torch.long)
         token_ids = torch.repeat_interleave(integers(counts))
 
@@ -669,79 +674,6 @@ def attend_unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return (scores.softmax(-1) @ values).unflatten(0, q.shape[:2])
 
 
-def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
-    """The mean cross-entropy of `h @ table.T`, over the targets that are not negative."""
-    return HeadLoss.apply(h, table, targets, product_dtype(h))[0]
-
-
-class HeadLoss(torch.autograd.Function):
-    """Takes a chunk of rows at a time, so that the logits never exist whole.
-
-    The gradient of a chunk's logits is softmax - one_hot. It is spent at once, while it is still in the cache.
-    """
-
-    @staticmethod
-    def forward(h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        vocab_size = len(table)
-        chunk = 256 if h.is_cpu else 4096
-        weight = table.to(dtype)
-        if vocab_size % 8:  # tensor cores want a multiple of 8
-            weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
-        loss = h.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
-        grad_h, grad_table = [], table.new_zeros(weight.shape)
-        for x, y in zip(h.to(dtype).split(chunk), targets.split(chunk), strict=True):
-            real = (y >= 0)[:, None]
-            right = torch.arange(len(y), device=y.device), y.clamp(min=0)
-            logits = x @ weight.T  # [chunk, V]
-            logits[:, vocab_size:].fill_(-math.inf)  # the added columns get no probability
-            own = logits[right]
-            p, total, log_sum = exponentiate(logits)  # the softmax is p / total
-            loss = loss + ((log_sum - own) * real[:, 0]).sum()
-            grad = p.index_put_(right, p[right] - total)  # on a CPU, scatter would copy all of p to fp32 and back
-            scale = real / total[:, None]  # cheaper to apply to [chunk, d] than to [chunk, V]
-            grad_h.append(grad @ weight * scale)
-            if dtype == table.dtype:
-                grad_table.addmm_(grad.T, x * scale)
-            else:  # multiply in low precision, but sum in full
-                grad_table += grad.T @ (x * scale)
-        return loss / (targets >= 0).sum().clamp(min=1), torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:3], *output[1:])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
-        h, table, targets, grad_h, grad_table = ctx.saved_tensors
-        real = targets >= 0
-        if torch.is_grad_enabled():  # for a second derivative, to which the saved gradients would be constants
-            p = (h @ table.T).softmax(-1)
-            grad_logits = (p - (targets[:, None] == torch.arange(len(table), device=h.device)).to(p)) * real[:, None]
-            grad_h, grad_table = grad_logits @ table, grad_logits.T @ h
-        scale = grad / real.sum().clamp(min=1)
-        return scale * grad_h, scale * grad_table, None, None
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple, *inputs: Any) -> tuple:
-        outputs = [HeadLoss.apply(*own) for own in one_by_one(inputs, in_dims, info.batch_size)]
-        return tuple(torch.stack(parts) for parts in zip(*outputs, strict=True)), (0, 0, 0)
-
-
-def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrite the logits with p. Returns p, total and each row's logsumexp, where the softmax is p / total."""
-    top = logits.amax(-1)
-    if logits.is_cpu and logits.dtype == torch.float32:  # where exp2 takes half the time of exp
-        log2_e = math.log2(math.e)
-        p = torch.add(-log2_e * top[:, None], logits, alpha=log2_e, out=logits).exp2_()
-        total = p.sum(-1)
-        return p, total, top + total.log()
-    p = torch.softmax(logits, -1, dtype=logits.dtype, out=logits)  # sums in fp32, and rounds once
-    full = torch.promote_types(p.dtype, torch.float32)
-    return p, torch.ones_like(top), top.to(full) - p.amax(-1).to(full).log()  # the largest p cannot underflow
-
-
 class BagSum(torch.autograd.Function):
     """A fixed sparse matrix times `x`. Its gradient is the transposed product; torch's own would sort at each step."""
 
@@ -762,13 +694,11 @@ class BagSum(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *inputs: Any) -> tuple:
-        return torch.stack([BagSum.apply(*own) for own in one_by_one(inputs, in_dims, info.batch_size)]), 0
-
-
-def one_by_one(inputs: tuple, in_dims: tuple, size: int) -> Iterator[list]:
-    """The inputs of each example under torch.vmap."""
-    for i in range(size):
-        yield [x if dim is None else x.select(dim, i) for x, dim in zip(inputs, in_dims, strict=True)]
+        sums = []
+        for i in range(info.batch_size):
+            example = [x if dim is None else x.select(dim, i) for x, dim in zip(inputs, in_dims, strict=True)]
+            sums.append(BagSum.apply(*example))
+        return torch.stack(sums), 0
 
 
 def orthogonal(U: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
@@ -805,31 +735,3 @@ class Layout(dict[str, Tensor]):
             if stored.is_floating_point() and not value.is_floating_point():  # the state is an average of several
                 stored = stored.round()
             self[name] = stored.to(value, copy=True)
-
-
-class Handover:
-    """The table that the input has built in training, for a TiedHead to take, so that a step builds it once."""
-
-    def __init__(self) -> None:
-        self.table: Tensor | None = None
-        self.state: list[Any] = []
-
-    def __reduce__(self) -> tuple:
-        return Handover, ()  # a copy of the model starts with none
-
-    def leave(self, embedding: ComputedEmbedding) -> Tensor:
-        table = embedding.table()
-        if not torch.compiler.is_compiling():
-            self.table, self.state = (table if table.requires_grad else None), state_of(embedding)
-        return table
-
-    def take(self, embedding: ComputedEmbedding) -> Tensor:
-        if torch.compiler.is_compiling():
-            return embedding.table()
-        table, self.table = self.table, None  # it serves one backward pass
-        return table if table is not None and self.state == state_of(embedding) else embedding.table()
-
-
-def state_of(embedding: nn.Module) -> list[Any]:
-    versions = [(id(p), p._version, p.device, product_dtype(p)) for p in embedding.parameters() if not p.is_inference()]
-    return [torch.is_grad_enabled(), embedding.training, *versions]

@@ -400,7 +400,7 @@ class Morph:
     # ---- Storing ----
 
     def to_json(self) -> dict[str, Any]:
-        names = [own.name for own in fields(self) if own.name != "cases" or self.format > 1]
+        names = [stored_field.name for stored_field in fields(self) if stored_field.name != "cases" or self.format > 1]
         return {name: getattr(self, name) for name in names}
 
     def __reduce__(self) -> tuple:
@@ -410,7 +410,13 @@ class Morph:
     def from_json(cls, stored: Mapping[str, Any]) -> "Morph":
         if stored["format"] > FORMAT:
             raise ValueError(f"it has format {stored['format']}, from a newer release")
-        return cls(**{own.name: stored[own.name] for own in fields(cls) if own.name in stored})
+        return cls(
+            **{
+                stored_field.name: stored[stored_field.name]
+                for stored_field in fields(cls)
+                if stored_field.name in stored
+            }
+        )
 
     def save(self, path: str | Path) -> None:
         Path(path).write_text(json.dumps(self.to_json(), ensure_ascii=False), encoding="utf-8")

@@ -276,7 +276,7 @@ def normalizer(marks: Marks) -> normalizers.Normalizer:
     if marks.masked:  # so that a word alone has the tokens that it has in a sentence
         at_start = [normalizers.Prepend(" "), normalizers.Replace(Regex(rf"(?<![\s\S]) (?={CLOSER})"), "")]
         return normalizers.Sequence([*at_start, normalizers.Replace(Regex(rf"\n(?=[\s\S])(?!{CLOSER})"), "\n ")])
-    steps = [normalizers.Replace(mark, mark + LITERAL) for mark in (MARK, JOIN)]
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(mark, mark + LITERAL) for mark in (MARK, JOIN)]
     for capital, small in marks.cases.items():  # anywhere before two small letters, or first in a word not in capitals
         is_first = rf"(?<!{LETTER}{capital})(?!\p{{M}}*\p{{Lu}}(?!{TWO_SMALL}))"
         steps.append(normalizers.Replace(Regex(f"{capital}(?:(?={TWO_SMALL})|{is_first})"), f"{MARK} {small}"))

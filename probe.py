@@ -15,11 +15,16 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from lexicon import cli, hardware, minimal_pairs, runs, scoring
-from lexicon.foreign import Foreign, is_foreign
+from lexicon import cli, hardware
+from lexicon.corpus import minimal_pairs
+from lexicon.corpus.minimal_pairs import Pair
+from lexicon.files import SOURCES, digest_of, write_text
+from lexicon.flags import read_options
 from lexicon.hardware import Machine
-from lexicon.minimal_pairs import Pair
-from lexicon.tokens import Tokenizer
+from lexicon.interop.hf_model import Foreign, is_foreign
+from lexicon.run import runs
+from lexicon.tokenizer.tokens import Tokenizer
+from lexicon.training import scoring
 
 pairs = ""  # a file or folder in the layout of BLiMP, RuBLiMP, CLAMS or MultiBLiMP
 arm = ""  # the run's Python file again, if it defines a tokenizer or a model
@@ -66,25 +71,25 @@ def accuracies(folder: str, arm: str, files: dict[str, list[Pair]], machine: Mac
         margins = np.array([score[right] - score[wrong] for right, wrong in found])
         points[name] = (np.sign(margins) + 1) / 2  # 1 if it is right, and half for a tie
     points["all"] = np.concatenate(list(points.values()))
-    return {name: float(own.mean()) for name, own in points.items()}
+    return {name: float(scores.mean()) for name, scores in points.items()}
 
 
 def kept_accuracies(folder: Path, arm: str, files: dict[str, list[Pair]], device: str) -> dict[str, float]:
     """The same, kept in the run's folder for the next call."""
-    path = folder / f"probe-{cli.digest([files, cli.SOURCES['probe']])[:12]}.json"
+    path = folder / f"probe-{digest_of([files, SOURCES['probe']])[:12]}.json"
     if not path.exists():
         cli.hint(f"probing {folder}")
         found = accuracies(str(folder), arm, files, Machine(hardware.pick_device(device)))
-        cli.write_text(path, json.dumps(found, indent=1))
+        write_text(path, json.dumps(found, indent=1))
     return json.loads(path.read_text(encoding="utf-8"))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv, folder=True)
+    cfg = read_options(globals(), argv, folder=True)
     files = minimal_pairs.read(cfg.pairs)
     found = accuracies(cfg.folder, cfg.arm, files, Machine(hardware.pick_device(cfg.device)))
-    for name, own in files.items():
-        print(f"  {found[name]:.4f}  {len(own):>7,}  {name}")
+    for name, in_file in files.items():
+        print(f"  {found[name]:.4f}  {len(in_file):>7,}  {name}")
     print(f"accuracy {found['all']:.4f}  pairs {sum(map(len, files.values())):,}")
 
 

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 import torch
 from lexicon.model import GPT
 
-from lexicon import cli, hardware, runs, scoring
-from lexicon.tokens import Tokenizer
+from lexicon import cli, hardware
+from lexicon.flags import Options, read_options
+from lexicon.run import runs
+from lexicon.tokenizer.tokens import Tokenizer
+from lexicon.training import scoring
 
 prompt = ""  # the start of a paragraph, for the model to go on from
 tokens = 200  # how many tokens to add
@@ -38,7 +41,7 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[list[int], list[in
 
 
 @torch.no_grad()
-def generate(model: GPT, ids: list[int], first: list[int], cfg: cli.Options) -> list[int]:
+def generate(model: GPT, ids: list[int], first: list[int], cfg: Options) -> list[int]:
     table, rng, ids = model.table(), torch.Generator().manual_seed(cfg.seed), list(ids)
     allowed = torch.tensor(first)
     for _ in range(cfg.tokens):
@@ -54,7 +57,7 @@ def generate(model: GPT, ids: list[int], first: list[int], cfg: cli.Options) -> 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv, folder=True)
+    cfg = read_options(globals(), argv, folder=True)
     for name in "tokens", "temperature", "top_k", "seed":
         cli.require(0 <= getattr(cfg, name) < math.ldexp(1, 63), f"--{name} must be 0 or more, and finite")
     model, tokenizer, _ = runs.load_model(cfg.folder, cfg.arm)

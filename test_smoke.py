@@ -9,7 +9,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from lexicon import corpus, runs
+from lexicon import corpus
+from lexicon.run import runs
 
 
 def test_the_model_learns_and_its_folder_scores_and_samples(tmp_path: Path) -> None:

@@ -17,14 +17,17 @@ import torch
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding
 from tqdm import tqdm
 
-from lexicon import arms, checkpoint, cli, config, flops, hardware, leaks, optim, own_model, prepare, runs, scoring
-from lexicon.batches import Batches
+from lexicon import cli, hardware
 from lexicon.cli import require
-from lexicon.dataset import Data
+from lexicon.corpus import leaks
 from lexicon.hardware import Machine
-from lexicon.parts import Parts
+from lexicon.run import arms, checkpoint, config, prepare, runs
 from lexicon.settings import FLAGS, Config
-from lexicon.step import make_step
+from lexicon.tokenizer.dataset import Data
+from lexicon.training import arm_checks, flops, optim, scoring
+from lexicon.training.batches import Batches
+from lexicon.training.step import make_step
+from lexicon.training.word_bits import WordBits
 
 # A constant that you edit counts as its flag, and so does one that you add. lexicon/settings.py declares every flag.
 # what to train, and on what
@@ -88,7 +91,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         prepare.check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)
     scoring.check_causal(model, machine)
-    if cfg.negatives and arm.model_file and not own_model.calls_head_loss(model):
+    if cfg.negatives and arm.model_file and not arm_checks.calls_head_loss(model):
         cli.hint("this model computes its own loss, with the full softmax; give its baseline --negatives=0")
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
     n_steps = flops.count_steps(cfg, n_tokens, flops.step_flops(model, cfg))
@@ -103,19 +106,19 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         best = model.fold().eval()
         checkpoint.restore(best, run.best_weights)
         if arm.model_file:
-            own_model.require_causal(best, data.streams["test"], separator, arm.model_file)
-        parts = Parts(splits["test"], data.streams["test"], data.tokenizer, splits["train"])
-        test = scoring.score(best, data.streams["test"], separator, splits["test"], machine, parts)
+            arm_checks.require_causal(best, data.streams["test"], separator, arm.model_file)
+        word_bits = WordBits(splits["test"], data.streams["test"], data.tokenizer, splits["train"])
+        test = scoring.score(best, data.streams["test"], separator, splits["test"], machine, word_bits)
         figure = f"bits/char {test['bits_per_char']:.4f}"
         if cfg.schedule == "constant":
             figure = f"best {figure} @ step {run.progress.best_step}"
         run.log(f"  seed {cfg.seed} {cfg.arm:<10} {figure}")
-        run.keep_word_bits(machine.sum(parts.by_word.tolist()))
+        run.keep_word_bits(machine.sum(word_bits.by_word.tolist()))
         figures = {
             "bits_per_char": test["bits_per_char"],
             "bits_per_byte": test["bits_per_byte"],
             "test": test,
-            "test_parts": parts.totals(machine),
+            "test_parts": word_bits.totals(machine),
             "paragraphs": splits["train"].paragraphs,
             "held_out_in_train": copies,
             "train_tokens": n_tokens,
@@ -158,7 +161,7 @@ def loop(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Machine,
             if logged:
                 run.log(f"  step {progress.step:>6}  loss {nats:.4f}")
                 if model_file:
-                    own_model.require_steady(model, batches, progress.step, model_file)
+                    arm_checks.require_steady(model, batches, progress.step, model_file)
                 scores = {"valid_opening": scoring.total_bits(model, glimpse, separator, machine) / glimpse_chars}
                 if last or cfg.schedule == "constant":
                     valid = scoring.score(model, data.streams["valid"], separator, data.splits["valid"], machine)

@@ -10,16 +10,13 @@ import claims
 from claims import BASELINE
 from questions import DESIGN, LANGUAGES, named, rows_of, runs_of
 
-from lexicon import pairing, stats
-from lexicon.pairing import Result
-from lexicon.stats import Estimate
+from lexicon.comparison import pairing, stats
+from lexicon.comparison.pairing import Result
+from lexicon.comparison.stats import Estimate
 
 BEST = "morph-best"
 OF_LANGUAGES = "best-nodict", "best", "morph", BEST
 CONTROLS = [  # (first arm, second arm, what their difference is)
-    (BEST, "best-nodict", "all operators"),
-    ("morph-nodict", "best-nodict", "the capital's operator"),
-    (BEST, "morph-nodict", "the operators of inflection"),
     (BEST, "morph", "sharing spelling, once the tokens are lemmas and operators"),
     ("morph", "morph-shuf", "that an operator means the same for each lemma"),
     ("morph", "unigram", "against pieces learned from the text alone"),
@@ -45,10 +42,10 @@ def languages(runs: list[Result], ppmd_log: Path) -> Iterator[Cells]:
     logged = PPMD.findall(ppmd_log.read_text(encoding="utf-8")) if ppmd_log.exists() else []
     ppmd = {(Path(data).name, paras): score for data, paras, score in logged}
     for code, language in LANGUAGES.items():
-        own = runs_of(runs, code)
-        if scores := [run["bits_per_char"] for run in pairing.by_seed(own, BASELINE).values()]:
+        of_language = runs_of(runs, code)
+        if scores := [run["bits_per_char"] for run in pairing.by_seed(of_language, BASELINE).values()]:
             compressor = ppmd.get((Path(language.folder).name, f"{language.paras:,}"), "not run")
-            gaps = [with_seeds(gap(own, arm, BASELINE, language.source)) for arm in OF_LANGUAGES]
+            gaps = [with_seeds(gap(of_language, arm, BASELINE, language.source)) for arm in OF_LANGUAGES]
             yield [language.name, compressor, f"{fmean(scores):.4f} ({len(scores)})", *gaps]
 
 
@@ -60,7 +57,7 @@ def sampling(runs: list[Result]) -> Iterator[Cells]:
             for code in codes:
                 row = rows_of(question, code)[0]
                 rows = row, row._replace(full_softmax=True)
-                sampled, full = (pairing.by_seed(runs_of(runs, code, own), arm) for own in rows)
+                sampled, full = (pairing.by_seed(runs_of(runs, code, variant), arm) for variant in rows)
                 costs += [sampled[s]["bits_per_char"] - full[s]["bits_per_char"] for s in sampled if s in full]
             if costs:
                 yield [f"{row.tflops:g}", f"`{arm}`", str(stats.estimate(costs)), str(len(costs))]
@@ -68,16 +65,16 @@ def sampling(runs: list[Result]) -> Iterator[Cells]:
 
 def controls(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
-        own = runs_of(runs, code)
+        of_language = runs_of(runs, code)
         for first, second, meaning in CONTROLS:
-            if found := gap(own, first, second, language.source):
+            if found := gap(of_language, first, second, language.source):
                 yield [language.name, f"`{first}` - `{second}`", meaning, with_seeds(found)]
 
 
 def on_common_seeds(runs: list[Result], names: list[str]) -> list[list[Result]]:
     """Each arm's runs, on the seeds that all have."""
     by_seed = [pairing.by_seed(runs, name) for name in names]
-    return [[own[seed] for seed in own if all(seed in other for other in by_seed)] for own in by_seed]
+    return [[of_arm[seed] for seed in of_arm if all(seed in other for other in by_seed)] for of_arm in by_seed]
 
 
 def sources(runs: list[Result]) -> Iterator[Cells]:
@@ -86,13 +83,13 @@ def sources(runs: list[Result]) -> Iterator[Cells]:
         for row in rows_of("controls", code):
             for arm in row.arms.split(",") if row.source else []:
                 names = [BASELINE, named(arm, language.source), named(arm, row.source)]
-                baseline, own, other = on_common_seeds(runs_of(runs, code), names)
-                usual = gap(baseline + own, arm, BASELINE, language.source)
+                baseline, of_usual, other = on_common_seeds(runs_of(runs, code), names)
+                usual = gap(baseline + of_usual, arm, BASELINE, language.source)
                 found = gap(baseline + other, arm, BASELINE, row.source)
                 if usual and found:
                     kept = f"{found.mean / usual.mean:.0%}" if usual.mean < 0 else "no gain"
                     cost = stats.estimate(
-                        a["bits_per_char"] - b["bits_per_char"] for a, b in zip(other, own, strict=True)
+                        a["bits_per_char"] - b["bits_per_char"] for a, b in zip(other, of_usual, strict=True)
                     )
                     swap = f"{row.source} for {language.source}"
                     yield [language.name, f"`{arm}`", swap, str(cost), with_seeds(found), kept]
@@ -116,9 +113,9 @@ def parts(runs: list[Result]) -> Iterator[Cells]:
 def rungs(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
         for row in rows_of("languages", code) + rows_of("rungs", code):
-            own = runs_of(runs, code, row)
-            if found := gap(own, BEST, BASELINE, language.source):
-                yield [language.name, f"{own[0]['paragraphs']:,}", f"{row.tflops:g}", with_seeds(found)]
+            of_rung = runs_of(runs, code, row)
+            if found := gap(of_rung, BEST, BASELINE, language.source):
+                yield [language.name, f"{of_rung[0]['paragraphs']:,}", f"{row.tflops:g}", with_seeds(found)]
 
 
 def worth(runs: list[Result]) -> Iterator[Cells]:
@@ -126,10 +123,13 @@ def worth(runs: list[Result]) -> Iterator[Cells]:
     for code, language in LANGUAGES.items():
         for more in rows_of("worth", code):
             usual = rows_of("morphology", code)[0]._replace(dtypes=more.dtypes)
-            own, times = runs_of(runs, code, usual), more.tflops / usual.tflops
-            baselines = {1: pairing.by_seed(own, BASELINE), times: pairing.by_seed(runs_of(runs, code, more), BASELINE)}
+            at_usual, times = runs_of(runs, code, usual), more.tflops / usual.tflops
+            baselines = {
+                1: pairing.by_seed(at_usual, BASELINE),
+                times: pairing.by_seed(runs_of(runs, code, more), BASELINE),
+            }
             for arm in "portable-best", BEST:
-                of_arm = pairing.by_seed(own, named(arm, language.source))
+                of_arm = pairing.by_seed(at_usual, named(arm, language.source))
                 if seeds := set(of_arm).intersection(*baselines.values()):
                     score = fmean(of_arm[seed]["bits_per_char"] for seed in seeds)
                     curve = {x: fmean(at[seed]["bits_per_char"] for seed in seeds) for x, at in baselines.items()}
@@ -146,8 +146,11 @@ def accuracy(files: dict[str, Any], names: list[str]) -> float:
 def grammar(runs: list[Result]) -> Iterator[Cells]:
     """CLAMS tests only agreement, and the others name it in the files that do."""
     for code, language in LANGUAGES.items():
-        own = runs_of(runs, code)
-        baseline, best = pairing.by_seed(own, BASELINE), pairing.by_seed(own, named(BEST, language.source))
+        of_language = runs_of(runs, code)
+        baseline, best = (
+            pairing.by_seed(of_language, BASELINE),
+            pairing.by_seed(of_language, named(BEST, language.source)),
+        )
         probed: dict[str, list[tuple[dict, dict]]] = {}  # the hash of the pairs -> the two arms' files, for each seed
         for seed in sorted(baseline.keys() & best.keys()):
             before, after = baseline[seed]["grammar"], best[seed]["grammar"]

@@ -19,17 +19,15 @@ import shapes
 import torch
 from shapes import SHAPES
 
-from lexicon import (
-    bert,
-    cli,
-    corpus,
-    dataset,
-    dictionaries,
-    downloads,
-    runs,
-    tokenize_words,
-)
-from lexicon.bpe import GPT2_REPO, GPT2_REVISION, GPT2_VOCAB
+from lexicon import cli, corpus, tokenize_words
+from lexicon.corpus import downloads
+from lexicon.files import atomic, digest_of
+from lexicon.flags import Options, read_options
+from lexicon.forest.build import find_forest
+from lexicon.run import runs
+from lexicon.tokenizer import dataset
+from lexicon.tokenizer.baselines import GPT2_REPO, GPT2_REVISION, GPT2_VOCAB
+from lexicon.training import bert_prior
 
 spaces = "bert,gpt2"  # with commas between: bert, gpt2, or the folder of a run
 wordnet = "/usr/share/wordnet"  # the folder of WordNet's data.noun and the rest, as Debian's wordnet-base has it
@@ -60,12 +58,12 @@ FAMILIES = {"inflection": [*INFLECTION], "derivation": [*DERIVATION], "WordNet":
 Relation = dict[str, Any]  # its counts, and if they suffice, scores[space][shape]
 
 
-def read_space(name: str, cfg: cli.Options) -> dict[str, torch.Tensor]:
+def read_space(name: str, cfg: Options) -> dict[str, torch.Tensor]:
     """word -> the vector of its token in running text, which has a leading space."""
     if name == "bert":
         splits = corpus.load(cfg.data, cfg.paras)
         tokens = dataset.tokenize("word", splits, cfg.vocab, {}, 0, Path(cfg.cache)).tokenizer.tokens
-        table = bert.load_prior(tokens, splits["train"], Path(cfg.cache), cfg.device)
+        table = bert_prior.load_prior(tokens, splits["train"], Path(cfg.cache), cfg.device)
     elif name == "gpt2":
         from safetensors import safe_open
 
@@ -159,8 +157,8 @@ def plot(relations: dict[str, Relation], names: Sequence[str], path: Path) -> No
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
-    reader, forest = open_wordnet(Path(cfg.wordnet)), dictionaries.find("v3", cfg.dictionary)
+    cfg = read_options(globals(), argv)
+    reader, forest = open_wordnet(Path(cfg.wordnet)), find_forest("v3", cfg.dictionary)
     vectors = {name: read_space(name, cfg) for name in cfg.spaces.split(",")}
     known = {*forest.get("roots", ()), *forest["parent"], *(root for _, root in forest["parent"].values())}
     words = sorted(known.intersection(*vectors.values()))  # a BPE also has parts of words
@@ -184,8 +182,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for space, rows in tables.items():
             print(f"\n--- {space}, {rows.shape[1]} dimensions: {title} ---", *table(relations, space, score), sep="\n")
     if cfg.out:
-        result = {"format": 1, "config": vars(cfg), "words": len(words), "words_sha256": cli.digest(words)}
-        with cli.atomic(Path(f"{cfg.out}.json")) as file:
+        result = {"format": 1, "config": vars(cfg), "words": len(words), "words_sha256": digest_of(words)}
+        with atomic(Path(f"{cfg.out}.json")) as file:
             file.write(json.dumps(result | {"relations": relations}, indent=1).encode() + b"\n")
         plot(relations, list(tables), Path(f"{cfg.out}.png"))
 

@@ -26,10 +26,16 @@ import peers
 import torch
 from store import REAL
 
-from lexicon import arms, cli, dataset, flops, forests, hardware, optim, prepare, train
-from lexicon.batches import Batches
+from lexicon import cli, hardware, train
+from lexicon.files import write_text
+from lexicon.flags import read_options
+from lexicon.forest.format import load_forest
+from lexicon.run import arms, prepare
 from lexicon.settings import Config
-from lexicon.step import make_update
+from lexicon.tokenizer import dataset
+from lexicon.training import flops, optim
+from lexicon.training.batches import Batches
+from lexicon.training.step import make_update
 
 data = "wikitext"  # the text that gives the vocabulary and the batches
 paras = 10000  # use the first N training paragraphs
@@ -48,7 +54,7 @@ Step = Callable[[torch.Tensor], object]
 
 def ours(arm: str, compiled: bool, cfg: Config, data: dataset.Data, machine: hardware.Machine) -> Step:
     cfg = replace(cfg, arm=arm)
-    model = arms.build_model(arms.resolve(cfg.arm), cfg, replace(data, forest=forests.load())).to(machine.device)
+    model = arms.build_model(arms.resolve(cfg.arm), cfg, replace(data, forest=load_forest())).to(machine.device)
     optimizers = optim.make_optimizers(model, cfg, machine)
     optim.set_schedule(optimizers, cfg, step=10, n_steps=100, n_tokens=cfg.batch_tokens)
     return make_update(model, optimizers, cfg, machine, compiled)
@@ -167,12 +173,12 @@ def report(turns: dict[str, list[tuple[float, int]]], batch_tokens: int) -> list
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    own = cli.configure(globals(), argv)
-    names = own.only.split(",") if own.only else list(CONTENDERS)
+    options = read_options(globals(), argv)
+    names = options.only.split(",") if options.only else list(CONTENDERS)
     cli.require(set(names) <= set(CONTENDERS), f"--only takes some of {','.join(CONTENDERS)}")
-    cli.require(own.rounds > 0, "--rounds must be above 0")
+    cli.require(options.rounds > 0, "--rounds must be above 0")
     passed = "data", "paras", "preset", "arm", "device", "dtype"
-    cfg = train.configure([f"--{key}={getattr(own, key)}" for key in passed])
+    cfg = train.configure([f"--{key}={getattr(options, key)}" for key in passed])
     with hardware.start(cfg.device, cfg.dtype) as machine:
         about = machine.describe()
     if "limit" in names and "limit-onednn" not in names:
@@ -180,17 +186,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if about["device"] != "cpu" or not torch.backends.mkldnn.is_available():
         names = [name for name in names if name != "limit-onednn"]
     cfg, data = prepare.load_data(cfg)
+    cost = flops.plain_step_flops(cfg, data.tokenizer.vocab_size)
     lines = [
         f"L{cfg.n_layer} d{cfg.n_embd}, vocab {data.tokenizer.vocab_size:,}, "
         f"{cfg.batch_size} x {cfg.block_size} tokens, {cfg.trunk}, {cfg.optimizer}, "
-        f"{flops.plain_step_flops(cfg, data.tokenizer.vocab_size):.4g} FLOPs a step, {own.rounds} rounds, {cfg.data}",
+        f"{cost:.4g} FLOPs a step, {options.rounds} rounds, {cfg.data}",
         json.dumps(about | {name: version(name) for name in ("torch", "transformers")}),
     ]
-    turns = measure(names, own.rounds, cfg)
+    turns = measure(names, options.rounds, cfg)
     text = "\n".join(lines + report(turns, cfg.batch_size * cfg.block_size)) + "\n"
     print(text, end="")
-    path = Path(own.out or REAL / f"bench-{about['device']}-{about['dtype']}.log")
-    cli.write_text(path, text)
+    path = Path(options.out or REAL / f"bench-{about['device']}-{about['dtype']}.log")
+    write_text(path, text)
 
 
 if __name__ == "__main__":

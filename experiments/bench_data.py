@@ -21,7 +21,9 @@ from statistics import median
 import tiktoken
 
 from lexicon import cli, corpus, tokenize_words
-from lexicon.bpe import GPT2_VOCAB
+from lexicon.files import atomic
+from lexicon.flags import Options, read_options
+from lexicon.tokenizer.baselines import GPT2_VOCAB
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 160000  # the large corpus, in training paragraphs; the small one is a tenth of it
@@ -47,7 +49,7 @@ def run(script: str, *flags: str) -> str:
     return f"{time.perf_counter() - began:7.1f} s {peak / 1e9:6.2f} GB"
 
 
-def scripts(cfg: cli.Options, splits: dict[str, corpus.Text], scratch: Path) -> Iterator[str]:
+def scripts(cfg: Options, splits: dict[str, corpus.Text], scratch: Path) -> Iterator[str]:
     sizes = splits["train"].paragraphs // 10, splits["train"].paragraphs
     for kind in cfg.tokenizers.split(","):
         for n in sizes:
@@ -83,7 +85,7 @@ def encoders(text: list[str], n_rounds: int) -> Iterator[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.rounds > 0 and cfg.paras >= 10, "--rounds must be above 0, and --paras 10 or more")
     cli.require(hasattr(os, "wait4"), "this benchmark reads a child's peak memory, which needs Linux or macOS")
     splits = corpus.load(cfg.data, cfg.paras)
@@ -93,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         lines += scripts(cfg, splits, Path(scratch))
     lines += encoders(list(islice(splits["train"], 10000)), cfg.rounds)
     print(*lines, sep="\n")
-    with cli.atomic(Path(cfg.out or ROOT / "real" / "bench-data.log")) as file:
+    with atomic(Path(cfg.out or ROOT / "real" / "bench-data.log")) as file:
         file.write("".join(line + "\n" for line in lines).encode())
 
 

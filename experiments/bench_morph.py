@@ -13,7 +13,9 @@ from statistics import median
 
 from lexicon.morph import Morph
 
-from lexicon import cli, corpus, dictionaries
+from lexicon import cli, corpus
+from lexicon.flags import read_options
+from lexicon.forest.build import choose_forest
 
 data = "demo"  # demo, wikipedia, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -34,10 +36,10 @@ def apply(function: Callable[[str], str], paragraphs: list[str]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.rounds > 0, "--rounds must be above 0")
     splits = corpus.load(cfg.data, cfg.paras, cfg.language)
-    forest = dictionaries.choose("v6", splits, "", cfg.language, cfg.source, Path(cfg.cache))
+    forest = choose_forest("v6", splits, "", cfg.language, cfg.source, Path(cfg.cache))
     train, held_out = list(splits["train"]), [*splits["valid"], *splits["test"]]
     print(f"--- {cfg.data}, dictionary from {forest.get('source', 'forest_v6')} ---")
     for text in train[::10], train:

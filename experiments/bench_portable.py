@@ -15,6 +15,7 @@ from lexicon.portable import train_tokenizer
 from tokenizers import Tokenizer, pre_tokenizers
 
 from lexicon import cli, corpus, learn_cuts
+from lexicon.flags import read_options
 
 data = "demo"  # demo, wikipedia, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -34,7 +35,7 @@ def encode_all(tokenizer: Tokenizer, paragraphs: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.rounds > 0, "--rounds must be above 0")
     splits = corpus.load(cfg.data, cfg.paras)
     print(f"--- {cfg.data}, {splits['train'].chars:,} characters ---")
@@ -51,8 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for _ in range(cfg.rounds):
         for name, file in files.items():
             rates[name].append(megabytes / seconds(partial(encode_all, Tokenizer.from_str(file), held_out)))
-    for name, own in rates.items():
-        print(f"  {name:<16} {median(own):6.2f} MB/s ({min(own):.2f} to {max(own):.2f}) on {megabytes:.1f} MB")
+    for name, speeds in rates.items():
+        print(f"  {name:<16} {median(speeds):6.2f} MB/s ({min(speeds):.2f} to {max(speeds):.2f}) on {megabytes:.1f} MB")
     print(f"  ours encodes at {median(rates['ours']) / median(rates['plain Unigram']):.2f} of the plain one's speed")
 
 

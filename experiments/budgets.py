@@ -6,15 +6,15 @@ from statistics import fmean
 import ladder
 from questions import LADDER, PLAN, Row, corpus_of, named, runs_of
 
-from lexicon.pairing import Result
+from lexicon.comparison.pairing import Result
 
 TESTAMENTS = [row for row in PLAN if row.question in ("testaments", "compute")]  # from the smallest budget up
 
 
 def scores(runs: list[Result], row: Row, code: str, arm: str) -> dict[tuple[int, str], float]:
     """(seed, precision) -> bits/char."""
-    own = [run for run in runs_of(runs, code, row) if run["arm"] == named(arm, corpus_of(row, code).source)]
-    return {(run["seed"], run["hardware"]["dtype"]): run["bits_per_char"] for run in own}
+    of_arm = [run for run in runs_of(runs, code, row) if run["arm"] == named(arm, corpus_of(row, code).source)]
+    return {(run["seed"], run["hardware"]["dtype"]): run["bits_per_char"] for run in of_arm}
 
 
 def shares_saved(runs: list[Result], short: Row, long: Row, arm: str) -> list[float]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
-from lexicon import pairing, stats
-from lexicon.pairing import Result
-from lexicon.stats import Estimate
+from lexicon.comparison import pairing, stats
+from lexicon.comparison.pairing import Result
+from lexicon.comparison.stats import Estimate
 
 NOTHING = 0.005  # bits/char: "adds nothing" holds if the interval rules out this gain, half the study's from sharing
 FLAT = 0.001  # bits/char per doubling: a baseline that gains less from a larger trunk gives no slope
@@ -55,9 +55,9 @@ def contrasts(groups: Groups, first: str, second: str) -> dict[str, Estimate]:
     """
     found, example, counted = {}, {}, []
     for name, runs in groups.items():
-        own = [run for run in runs if run["arm"] in (first, second)]
-        if own not in counted and (gap := contrast(own, first, second)):
-            counted.append(own)
+        of_both = [run for run in runs if run["arm"] in (first, second)]
+        if of_both not in counted and (gap := contrast(of_both, first, second)):
+            counted.append(of_both)
             found[name] = gap
             example[name] = next(run for run in runs if run["arm"] == first)
     outvoted = set()
@@ -107,7 +107,7 @@ def spent(run: Result) -> float:
 def worths(groups: Groups, arm: str) -> Iterator[tuple[str, Worth]]:
     """An arm's gain at a small trunk, on the baseline's slope from there to a large one, a seed at a time."""
     for name, small_runs, large_runs in apart_in(groups, "n_layer", "n_head", "n_embd"):
-        own, smaller = pairing.by_seed(small_runs, arm), pairing.by_seed(small_runs, BASELINE)
+        of_arm, smaller = pairing.by_seed(small_runs, arm), pairing.by_seed(small_runs, BASELINE)
         larger = pairing.by_seed(large_runs, BASELINE)
         slopes, parameters, compute = [], [], []
         for seed, gap in pairing.differences(small_runs, arm, BASELINE).items():
@@ -122,7 +122,7 @@ def worths(groups: Groups, arm: str) -> Iterator[tuple[str, Worth]]:
                 # Compute has a slope of its own: a wider trunk widens the head too, and may reach its best step sooner.
                 if spent(large) > spent(small):
                     needed = spent(small) * (spent(large) / spent(small)) ** (-gap / saved)
-                    compute.append(needed / spent(own[seed]))
+                    compute.append(needed / spent(of_arm[seed]))
         if slopes:
             slope = stats.estimate(slopes)
             steep = slope.n == 1 or slope.bounds[0] > 0  # a gain is divided by it

@@ -23,7 +23,10 @@ import torch
 import torch.nn.functional as F
 from lexicon.model import GPT
 
-from lexicon import cli, evaluate, export, hardware, runs, scoring
+from lexicon import cli, evaluate, export, hardware
+from lexicon.flags import Options, read_options
+from lexicon.run import runs
+from lexicon.training import scoring
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # as in evaluate.py
@@ -58,10 +61,10 @@ def bits_in_its_windows(model: GPT, ids: torch.Tensor) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv, folder=True)
+    cfg = read_options(globals(), argv, folder=True)
     cli.require(find_spec("lm_eval"), "lm-evaluation-harness is not installed; run pip install '.[harness]'")
     model, tokenizer, meta = runs.load_model(cfg.folder)
-    text = evaluate.choose_text(cfg.data, cfg.split, meta, cfg.folder)
+    text = evaluate.choose_text(Options(**vars(cfg), language=""), meta)
     ids = [i for paragraph in text for i in tokenizer.encode_paragraph(paragraph)]
     with tempfile.TemporaryDirectory() as scratch:
         theirs = ask_harness(cfg.folder, "".join(paragraph + "\n" for paragraph in text), Path(scratch))

@@ -14,8 +14,8 @@ import numpy as np
 from claims import BASELINE
 from questions import DESIGN, PLAN, TEXTS, Language, Row, corpus_of, named, runs_of
 
-from lexicon import pairing, stats
-from lexicon.pairing import Result
+from lexicon.comparison import pairing, stats
+from lexicon.comparison.pairing import Result
 
 Step = tuple[str, str]  # an arm, and the one that it is set against
 Cells = list[str]
@@ -61,17 +61,17 @@ def paired(runs: list[Result], first: str, second: str, tuned: str) -> list[tupl
     """The two arms' runs of each seed, in one precision. A seed that is whole in both counts once."""
     found: dict[int, tuple[Result, Result]] = {}
     for dtype in sorted({run["hardware"]["dtype"] for run in runs}):
-        own = [run for run in runs if run["hardware"]["dtype"] == dtype]
-        firsts, seconds = pairing.by_seed(own, first), pairing.by_seed(own, second)
-        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(own, first, second, tuned)}
+        alike = [run for run in runs if run["hardware"]["dtype"] == dtype]
+        firsts, seconds = pairing.by_seed(alike, first), pairing.by_seed(alike, second)
+        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(alike, first, second, tuned)}
     return [found[seed] for seed in sorted(found)]
 
 
 def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
-    language, own = corpus_of(row, code), runs_of(runs, code, row)
+    language, of_language = corpus_of(row, code), runs_of(runs, code, row)
     first, second = (named(arm, language.source) for arm in step)
-    pairs = paired(own, first, second, row.tuned)
-    baselines = [run["bits_per_char"] for run in own if run["arm"] == BASELINE]
+    pairs = paired(of_language, first, second, row.tuned)
+    baselines = [run["bits_per_char"] for run in of_language if run["arm"] == BASELINE]
     if not pairs or not baselines:
         return None
     baseline = fmean(baselines)
@@ -110,7 +110,7 @@ def interval_over_families(gains: Sequence[Gain]) -> tuple[float, float] | None:
     families = by_family(gains)
     if len(families) < FEWEST_FAMILIES:
         return None
-    totals, sizes = np.array([(sum(gain.share for gain in own), len(own)) for own in families]).T
+    totals, sizes = np.array([(sum(gain.share for gain in family), len(family)) for family in families]).T
     drawn = np.random.RandomState(0).randint(len(families), size=(RESAMPLES, len(families)))  # never changes
     low, high = np.percentile(totals[drawn].sum(1) / sizes[drawn].sum(1), [2.5, 97.5])
     return float(low), float(high)
@@ -140,12 +140,12 @@ def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
     groups = {"all": gains}
     if 0 < len(design) < len(gains):
         groups |= {"shaped the design": design, "the others": [gain for gain in gains if gain not in design]}
-    for group, own in groups.items():
-        bounds = interval_over_families(own)
-        mean = f"{fmean(gain.share for gain in own):+.2%}", "{:+.2%} to {:+.2%}".format(*bounds) if bounds else ""
-        clear = [str(sum(sign * gain.share > gain.margin for gain in own)) for sign in (1, -1)]
-        counts = [str(sum(gain.share > 0 for gain in own)), *(["", ""] if math.isnan(own[0].margin) else clear)]
-        yield [name, title(own[0].step), group, str(len(own)), *mean, *counts]
+    for group, members in groups.items():
+        bounds = interval_over_families(members)
+        mean = f"{fmean(gain.share for gain in members):+.2%}", "{:+.2%} to {:+.2%}".format(*bounds) if bounds else ""
+        clear = [str(sum(sign * gain.share > gain.margin for gain in members)) for sign in (1, -1)]
+        counts = [str(sum(gain.share > 0 for gain in members)), *(["", ""] if math.isnan(members[0].margin) else clear)]
+        yield [name, title(members[0].step), group, str(len(members)), *mean, *counts]
 
 
 def cell(gain: Gain | None) -> str:
@@ -159,7 +159,7 @@ def language_rows(steps: list[list[Gain]]) -> Iterator[Cells]:
     columns = [{gain.language: gain for gain in gains} for gains in steps]
     baselines = {gain.language: gain.baseline for gains in steps for gain in gains}
     for language, baseline in baselines.items():
-        yield [language.name, language.family, f"{baseline:.4f}", *(cell(own.get(language)) for own in columns)]
+        yield [language.name, language.family, f"{baseline:.4f}", *(cell(column.get(language)) for column in columns)]
 
 
 def predictor_rows(name: str, gains: list[Gain], seen_once: dict[str, float]) -> Iterator[Cells]:

@@ -20,8 +20,14 @@ from lexicon.model import FactoredEmbedding, GPTConfig
 from torch import nn
 
 import lexicon
-from lexicon import cli, dataset, foreign, hardware, hf, prepare, scoring, stats, train
-from lexicon.flops import flops_per_token
+from lexicon import cli, hardware, train
+from lexicon.comparison import stats
+from lexicon.flags import Options, read_options
+from lexicon.interop import hf_model
+from lexicon.run import prepare
+from lexicon.tokenizer import dataset, hf
+from lexicon.training import scoring
+from lexicon.training.flops import flops_per_token
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = 2000  # use the first N training paragraphs
@@ -68,13 +74,13 @@ def run(attached: bool, rates: tuple[float, float], seed: int, budget: float, te
         model.save_pretrained(folder)
         for name, content in hf.tokenizer_files(text.tokenizer, length).items():
             Path(folder, name).write_bytes(content)
-        stock, machine = foreign.Foreign(folder), hardware.Machine(torch.device("cpu"))
+        stock, machine = hf_model.Foreign(folder), hardware.Machine(torch.device("cpu"))
     paragraphs = list(text.splits[split])[::EVERY]
     ids = np.concatenate([text.tokenizer.encode_paragraph(paragraph) for paragraph in paragraphs])
     return scoring.total_bits(stock, ids, text.tokenizer.separator, machine) / sum(len(p) + 1 for p in paragraphs)
 
 
-def tune(name: str, cfg: cli.Options, text: dataset.Data) -> tuple[float, float]:
+def tune(name: str, cfg: Options, text: dataset.Data) -> tuple[float, float]:
     others = [float(rate) for rate in cfg.rates.split(",")]
     first = others.pop(len(others) // 2)
     trials = {}
@@ -90,7 +96,7 @@ def tune(name: str, cfg: cli.Options, text: dataset.Data) -> tuple[float, float]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     flags = [f"--{key}={vars(cfg)[key]}" for key in ("data", "paras", "vocab")]
     print(f"{cfg.data}, {cfg.paras:,} paragraphs, {cfg.tflops:g} TFLOPs, {TRUNK}")
     scores = {}

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lexicon.dataset import Data
 from lexicon.hardware import Machine
 from lexicon.settings import Config
+from lexicon.tokenizer.dataset import Data
 
 
 class PlainGPT(nn.Module):

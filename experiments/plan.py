@@ -19,9 +19,13 @@ import sweep
 import trials
 from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of, tuned_flags, with_tuned_values
 
-from lexicon import cli, corpus, english, forests, hardware, wordlists
-from lexicon.arms import ARMS
-from lexicon.pairing import Result
+from lexicon import cli, corpus, hardware
+from lexicon.comparison.pairing import Result
+from lexicon.files import write_text
+from lexicon.flags import Options, read_options
+from lexicon.forest import english, wordlists
+from lexicon.forest.format import destination, load_forest, save_forest
+from lexicon.run.arms import ARMS
 
 corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
 questions = ""  # some of those in questions.py, with commas between; by default all that this machine can run
@@ -40,7 +44,7 @@ def write_quarter(data: Path, paras: int, folder: Path) -> int:
     texts["train"] = [paragraph for i, paragraph in enumerate(texts["train"]) if i // RUN % 4 == 0]
     folder.mkdir(parents=True, exist_ok=True)
     for name, paragraphs in texts.items():
-        cli.write_text(folder / f"{name}.txt", "".join(paragraph + "\n" for paragraph in paragraphs))
+        write_text(folder / f"{name}.txt", "".join(paragraph + "\n" for paragraph in paragraphs))
     return len(texts["train"])
 
 
@@ -49,11 +53,11 @@ def write_forest_v3(morphynet: Path) -> None:
 
     The stored runs used this copy. The download gives another forest, whose runs cannot be paired with them.
     """
-    built = english.add_derivation(forests.load(), wordlists.read_morphynet(morphynet))
-    path = forests.destination("v3")
+    built = english.add_derivation(load_forest(), wordlists.read_morphynet(morphynet))
+    path = destination("v3")
     if not path.exists():
-        forests.save(built, path)
-    cli.require(forests.load(path)["parent"] == built["parent"], f"{path} was not built from {morphynet}; move it away")
+        save_forest(built, path)
+    cli.require(load_forest(path)["parent"] == built["parent"], f"{path} was not built from {morphynet}; move it away")
 
 
 class Missing(NamedTuple):
@@ -69,8 +73,8 @@ def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> I
     """What a row lacks, going by the results alone. A seed goes on in its precision, if this machine has that."""
     of_text = {code: runs_of(stored, code, row) for code in codes}
     for seed in range(1, row.seeds + 1):
-        for code, own in of_text.items():
-            done = [run for run in own if run["seed"] == seed and (row.question != "grammar" or run["grammar"])]
+        for code, of_language in of_text.items():
+            done = [run for run in of_language if run["seed"] == seed and (row.question != "grammar" or run["grammar"])]
             source, lacks = corpus_of(row, code).source, {}
             for dtype in row.dtypes:
                 has = {run["arm"] for run in done if run["hardware"]["dtype"] == dtype}
@@ -90,17 +94,17 @@ def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[
 
 def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:
     """A sweep gives a flag to all its arms, so arms whose trials chose different values are swept apart."""
-    for own in wanted:
+    for gap in wanted:
         arms_with = defaultdict(list)
-        for arm in own.arms:
-            value = own.value
-            if own.row.tuned and value is None:
-                value = trials.best_value(tried, own.row, own.code, arm)
-            arms_with[value, tuned_flags(own.row, own.code, arm).get("vocab")].append(arm)
-        yield from (own._replace(arms=names, value=value) for (value, _), names in arms_with.items())
+        for arm in gap.arms:
+            value = gap.value
+            if gap.row.tuned and value is None:
+                value = trials.best_value(tried, gap.row, gap.code, arm)
+            arms_with[value, tuned_flags(gap.row, gap.code, arm).get("vocab")].append(arm)
+        yield from (gap._replace(arms=names, value=value) for (value, _), names in arms_with.items())
 
 
-def flags_of(wanted: Missing, cfg: cli.Options) -> list[str]:
+def flags_of(wanted: Missing, cfg: Options) -> list[str]:
     """Those of its sweep."""
     row, language = wanted.row, corpus_of(wanted.row, wanted.code)
     data, paras = Path(cfg.corpora, language.folder), language.paras
@@ -128,7 +132,7 @@ def chosen(flag: str, given: str, known: list[str]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.corpora, "name the folder of the corpora with --corpora=PATH")
     asked = chosen("questions", cfg.questions, [row.question for row in PLAN])
     if not hardware.count_gpus():
@@ -146,16 +150,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         if row.question in asked:
             its_codes = [code for code in row.languages.split(",") if code in codes]
             work.append((list(missing_trials(row, its_codes, tried)), list(missing(row, its_codes, stored, fastest))))
-    names = [arm for untried, wanted in work for own in untried + wanted for arm in own.arms]
+    names = [arm for untried, wanted in work for gap in untried + wanted for arm in gap.arms]
     print(f"{len(names)} runs are missing")
     if any(ARMS[arm].forest == "v3" for arm in names):
         write_forest_v3(Path(cfg.corpora, MORPHYNET))  # before any run, since it may refuse
 
     for untried, wanted in work:
-        for own in with_best_values(untried, []):
-            sweep.main([*flags_of(own, cfg), f"--out={folder / trials.FOLDER}"])
-        for own in with_best_values(wanted, results_in(folder / trials.FOLDER)):
-            sweep.main([*flags_of(own, cfg), f"--out={cfg.out}"])
+        for gap in with_best_values(untried, []):
+            sweep.main([*flags_of(gap, cfg), f"--out={folder / trials.FOLDER}"])
+        for gap in with_best_values(wanted, results_in(folder / trials.FOLDER)):
+            sweep.main([*flags_of(gap, cfg), f"--out={cfg.out}"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The plots of the report. matplotlib is imported only when there is something to draw."""
+"""The plot of the report. matplotlib is imported only when there is something to draw."""
 
 import io
 from pathlib import Path
@@ -6,19 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lexicon import cli
-from lexicon.page import Bar, draw_differences
-from lexicon.stats import Estimate
+from lexicon.files import atomic
 
 if TYPE_CHECKING:
     from ladder import Gain
     from matplotlib.axes import Axes
-
-
-def blank(height: float) -> "Axes":
-    from matplotlib.figure import Figure
-
-    return Figure((8, height), layout="constrained").subplots()
 
 
 def has_same_pixels(path: Path, png: bytes) -> bool:
@@ -39,34 +31,8 @@ def save(axes: "Axes", path: Path) -> None:
     drawn = io.BytesIO()
     figure.savefig(drawn, format="png", dpi=110)
     if not has_same_pixels(path, drawn.getvalue()):
-        with cli.atomic(path) as file:
+        with atomic(path) as file:
             file.write(drawn.getvalue())
-
-
-def differences(found: dict[tuple[str, tuple[str, str]], Estimate], path: Path) -> None:
-    """A row for each difference between two arms, in the colour of its setting."""
-    colours = {name: f"C{i}" for i, name in enumerate(sorted({name for name, _ in found}))}
-    axes = blank(1.4 + 0.22 * len(found))
-    for name, colour in colours.items():
-        axes.plot([], [], "o", color=colour, label=name)
-    bars = [Bar(" - ".join(pair), gap.mean, gap.margin, colours[name]) for (name, pair), gap in found.items()]
-    draw_differences(axes, bars)
-    axes.set(xlabel="bits/char, with 95% intervals; left of 0 favours the first arm")
-    save(axes, path)
-
-
-def by_size(curves: dict[str, dict[int, Estimate]], path: Path) -> None:
-    """A line for each difference, over the training paragraphs."""
-    axes = blank(5)
-    axes.axhline(0, color="grey", linewidth=1)
-    for name, points in curves.items():
-        means, margins = [gap.mean for gap in points.values()], [gap.margin for gap in points.values()]
-        axes.errorbar(list(points), means, margins, marker="o", capsize=3, label=name)
-    axes.set(xscale="log", xlabel="training paragraphs", ylabel="bits/char, with 95% intervals")
-    sizes = sorted({size for points in curves.values() for size in points})
-    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    axes.set_xticks([], minor=True)
-    save(axes, path)
 
 
 def ladder(gains: "list[Gain]", path: Path) -> None:
@@ -75,14 +41,14 @@ def ladder(gains: "list[Gain]", path: Path) -> None:
 
     steps, budgets = list(dict.fromkeys(gain.step for gain in gains)), sorted({gain.tflops for gain in gains})
     families: dict[str, list[str]] = {}
-    for family, name in dict.fromkeys((gain.language.family, gain.language.name) for gain in gains):
-        families.setdefault(family, []).append(name)
-    names = [name for own in families.values() for name in own]
+    for of_family, name in dict.fromkeys((gain.language.family, gain.language.name) for gain in gains):
+        families.setdefault(of_family, []).append(name)
+    names = [name for family in families.values() for name in family]
     figure = Figure((10, 1.6 + 0.21 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(steps), sharex=True, sharey=True, squeeze=False)[0]
     for axes, step in zip(panels, steps, strict=True):
-        for own in list(families.values())[::2]:
-            axes.axhspan(names.index(own[0]) - 0.5, names.index(own[-1]) + 0.5, color="0.93", linewidth=0)
+        for family in list(families.values())[::2]:
+            axes.axhspan(names.index(family[0]) - 0.5, names.index(family[-1]) + 0.5, color="0.93", linewidth=0)
         for i, tflops in enumerate(budgets):
             shown = [gain for gain in gains if (gain.step, gain.tflops) == (step, tflops)]
             rows = [names.index(gain.language.name) + 0.3 * (i - (len(budgets) - 1) / 2) for gain in shown]
@@ -95,7 +61,7 @@ def ladder(gains: "list[Gain]", path: Path) -> None:
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     right = panels[-1].secondary_yaxis("right")
-    right.set_yticks([names.index(own[0]) + (len(own) - 1) / 2 for own in families.values()], list(families))
+    right.set_yticks([names.index(family[0]) + (len(family) - 1) / 2 for family in families.values()], list(families))
     right.tick_params(right=False, labelcolor="0.4")
     figure.supxlabel("% of the baseline's bits saved, with 95% intervals over the text and the seeds", fontsize=10)
     save(panels[0], path)

@@ -11,6 +11,7 @@ from functools import cache
 from importlib.metadata import version
 
 from lexicon import cli, corpus
+from lexicon.flags import read_options
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -19,7 +20,7 @@ megabytes = 1024  # of PPMd's model; when that is full it forgets
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     valid = all(order.isdecimal() and 2 <= int(order) <= 64 for order in cfg.orders.split(","))
     cli.require(valid and 0 < cfg.megabytes < 4096, "--orders takes numbers from 2 to 64, and --megabytes up to 4095")
     import pyppmd

@@ -21,25 +21,17 @@ import torch
 from lexicon.model import GPT, free_embedding
 from tqdm import trange
 
-from lexicon import (
-    arms,
-    cli,
-    corpus,
-    fitting,
-    flops,
-    hardware,
-    optim,
-    prepare,
-    runs,
-    scoring,
-    stats,
-    tokenize_words,
-    train,
-)
-from lexicon.batches import Batches
-from lexicon.bpe import GPT2_VOCAB
+from lexicon import cli, corpus, hardware, tokenize_words, train
+from lexicon.comparison import stats
+from lexicon.files import digest_of, write_text
+from lexicon.flags import read_options, split_flags
+from lexicon.run import arms, prepare, runs
 from lexicon.settings import Config, method_of
-from lexicon.step import make_step
+from lexicon.tokenizer import fitting
+from lexicon.tokenizer.baselines import GPT2_VOCAB
+from lexicon.training import flops, optim, scoring
+from lexicon.training.batches import Batches
+from lexicon.training.step import make_step
 
 seeds = 3  # run the seeds below this
 out = ""  # the folder for each model's scores, which a later run skips; by default real/runs/audit
@@ -152,20 +144,22 @@ def audit(stream: str, cfg: Config, splits: corpus.Splits, machine: hardware.Mac
 
 def identity(record: dict[str, Any]) -> str:
     place = record["hardware"]["device"], record["hardware"]["dtype"]
-    return cli.digest([record["stream"], method_of(record["config"]), record["corpus_sha256"], place])
+    return digest_of([record["stream"], method_of(record["config"]), record["corpus_sha256"], place])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags, rest = cli.split_flags(argv, ["--seeds", "--out", "--help", "-h"])
-    own, records = cli.configure(globals(), flags), []
+    flags, rest = split_flags(argv, ["--seeds", "--out", "--help", "-h"])
+    options, records = read_options(globals(), flags), []
     cfg = train.configure([*rest, "--arm=free"])
-    cli.require(own.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0")
+    cli.require(
+        options.seeds > 0 and cfg.schedule == "onecycle", "the audit needs --schedule=onecycle and --seeds above 0"
+    )
     splits = prepare.load_splits(cfg)
-    folder = Path(own.out or store.REAL / "runs" / "audit")
-    places = [folder] if own.out else [folder, store.REAL / "audit"]
+    folder = Path(options.out or store.REAL / "runs" / "audit")
+    places = [folder] if options.out else [folder, store.REAL / "audit"]
     stored = {identity(found.result): found.result for place in places for found in store.read(place, store.as_json)}
     with hardware.start(cfg.device, cfg.dtype) as machine:
-        for seed in range(own.seeds):
+        for seed in range(options.seeds):
             cfg = replace(cfg, seed=seed)
             for stream in STREAMS:
                 wanted = {"stream": stream, "config": vars(cfg), "corpus_sha256": corpus.hashes(splits)}
@@ -173,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if key not in stored:
                     stored[key] = audit(stream, cfg, splits, machine)
                     name = f"{stream}-{cfg.preset}-{splits['train'].paragraphs}-seed{cfg.seed}-{key[:6]}.json"
-                    cli.write_text(folder / name, json.dumps(stored[key], indent=1) + "\n")
+                    write_text(folder / name, json.dumps(stored[key], indent=1) + "\n")
                 record = stored[key]
                 records.append(record)
                 label = "lossy " if record["lossy"] else ""

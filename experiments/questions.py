@@ -4,9 +4,11 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from lexicon import arms, pairing, presets
-from lexicon.origins import origins_of
-from lexicon.pairing import Result
+from lexicon import presets
+from lexicon.comparison import pairing
+from lexicon.comparison.pairing import Result
+from lexicon.run import arms
+from lexicon.run.origins import origins_of
 from lexicon.settings import Values
 
 
@@ -118,8 +120,8 @@ def corpus_of(row: Row, code: str) -> Language:
         line = TEXTS[row.folder][code]
         source = LANGUAGES[code].source if code in LANGUAGES else "simplemma" if code in ANALYSED.split(",") else ""
         return Language(line["language"], f"{row.folder}/{code}", row.paras, source, family=line["family"])
-    own = LANGUAGES[code]
-    return own._replace(paras=row.paras or own.paras, source=row.source or own.source)
+    language = LANGUAGES[code]
+    return language._replace(paras=row.paras or language.paras, source=row.source or language.source)
 
 
 def arms_of(row: Row, code: str) -> list[str]:

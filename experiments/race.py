@@ -15,10 +15,15 @@ from typing import Any
 import peers
 import torch
 
-from lexicon import arms, cli, config, dataset, flops, hardware, optim, prepare, scoring, stats, train
-from lexicon.batches import Batches
+from lexicon import cli, hardware, train
+from lexicon.comparison import stats
+from lexicon.flags import read_options
+from lexicon.run import arms, config, prepare
 from lexicon.settings import Config
-from lexicon.step import make_step
+from lexicon.tokenizer import dataset
+from lexicon.training import flops, optim, scoring
+from lexicon.training.batches import Batches
+from lexicon.training.step import make_step
 
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
@@ -72,16 +77,16 @@ def race_ours(cfg: Config, text: dataset.Data, machine: hardware.Machine) -> tup
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    own = cli.configure(globals(), argv)
-    common = ["--arm=bpe-trained", f"--data={own.data}", f"--paras={own.paras}"]
-    ours = [train.configure([*common, "--preset=small", f"--tflops={budget}"]) for budget in own.budgets.split(",")]
-    theirs = train.configure([*common, "--preset=cpu", f"--tflops={own.tflops}"])
+    options = read_options(globals(), argv)
+    common = ["--arm=bpe-trained", f"--data={options.data}", f"--paras={options.paras}"]
+    ours = [train.configure([*common, "--preset=small", f"--tflops={budget}"]) for budget in options.budgets.split(",")]
+    theirs = train.configure([*common, "--preset=cpu", f"--tflops={options.tflops}"])
     _, text = prepare.load_data(ours[0])
-    with hardware.start(own.device, own.dtype) as machine:
-        print(f"{own.data}, {own.paras:,} paragraphs, vocab {text.tokenizer.vocab_size:,}")
+    with hardware.start(options.device, options.dtype) as machine:
+        print(f"{options.data}, {options.paras:,} paragraphs, vocab {text.tokenizer.vocab_size:,}")
         print(json.dumps(machine.describe()))
         their_seconds, goal = race_peer(theirs, text, machine)
-        print(f"  peer  {own.tflops:5g} TFLOPs {their_seconds:7.1f} s  valid bits/char {goal:.4f}", flush=True)
+        print(f"  peer  {options.tflops:5g} TFLOPs {their_seconds:7.1f} s  valid bits/char {goal:.4f}", flush=True)
 
         curve = {}
         for cfg in ours:

@@ -1,4 +1,4 @@
-"""Turn the results in real/ into the tables and plots of docs/TABLES.md.
+"""Turn the results in real/ into the tables and the plot of docs/study/TABLES.md.
 
     python experiments/report.py
 
@@ -23,17 +23,20 @@ import published
 import store
 import trials
 from claims import BASELINE, Groups
-from questions import PLAN, SOURCE, runs_of, with_tuned_values
+from questions import DESIGN, PLAN, SOURCE, rows_of, runs_of, with_tuned_values
 from store import REAL
 
-from lexicon import arms, cli, pairing
-from lexicon.arms import ARMS
-from lexicon.pairing import Result
+from lexicon import cli
+from lexicon.comparison import pairing
+from lexicon.comparison.pairing import Result
+from lexicon.files import digest_of, write_text
+from lexicon.flags import read_options
+from lexicon.run import arms
+from lexicon.run.arms import ARMS
 from lexicon.settings import OLDER
-from lexicon.stats import Estimate
 
 results = ""  # the folder of results; by default real/
-out = ""  # the page to write, with its plots beside it; by default docs/TABLES.md
+out = ""  # the page to write; by default docs/study/TABLES.md
 
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
 CONTRASTS = [  # each is the first arm less the second, so a negative one favours the first
@@ -69,7 +72,6 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     *ladder.STEPS,
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
-GAINS = [("affine", "free"), ("affine", "shufroot"), ("shufroot", "free"), claims.LEX, ("best", BASELINE)]
 
 
 # ---- Grouping ----
@@ -84,7 +86,7 @@ def tell_apart(
         contents[name_of(run)].add(content(run))
     names = []
     for run in runs:
-        suffix = f" [{cli.digest(content(run))[:6]}]" if len(contents[name_of(run)]) > 1 else ""
+        suffix = f" [{digest_of(content(run))[:6]}]" if len(contents[name_of(run)]) > 1 else ""
         names.append(name_of(run) + suffix)
     return names
 
@@ -116,9 +118,9 @@ def group(found: Iterable[Result]) -> Groups:
             if labels[i] == name or (spelled_out and not pairing.differing(example, run)):
                 members[name].add(i)
     groups = {}
-    for name, own in members.items():
-        if not any(own < other for other in members.values()):
-            groups[name] = [runs[i] for i in sorted(own)]
+    for name, indices in members.items():
+        if not any(indices < other for other in members.values()):
+            groups[name] = [runs[i] for i in sorted(indices)]
     return groups
 
 
@@ -193,10 +195,12 @@ def gap_rows(runs: list[Result]) -> list[list[str]]:
 def setting_tables(name: str, runs: list[Result]) -> list[str]:
     rows = []
     for arm in arms_of(runs):
-        own = list(pairing.by_seed(runs, arm).values())
-        mean = {key: fmean(run[key] for run in own) for key in ("bits_per_char", "train_tokens", "steps", "flops")}
-        sizes = f"{own[0]['parameters']['table']:,}", f"{mean['train_tokens']:,.0f}", f"{mean['steps']:,.0f}"
-        rows.append([f"`{arm}`", f"{mean['bits_per_char']:.4f}", str(len(own)), *sizes, f"{mean['flops'] / 1e12:.1f}"])
+        of_arm = list(pairing.by_seed(runs, arm).values())
+        mean = {key: fmean(run[key] for run in of_arm) for key in ("bits_per_char", "train_tokens", "steps", "flops")}
+        sizes = f"{of_arm[0]['parameters']['table']:,}", f"{mean['train_tokens']:,.0f}", f"{mean['steps']:,.0f}"
+        rows.append(
+            [f"`{arm}`", f"{mean['bits_per_char']:.4f}", str(len(of_arm)), *sizes, f"{mean['flops'] / 1e12:.1f}"]
+        )
     lines = ["", f"## {name}", *markdown("arm, bits/char, seeds, table parameters, tokens, steps, TFLOPs", rows)]
     gaps = gap_rows(runs)
     return lines + (markdown("difference, bits/char, seeds", gaps) if gaps else [])
@@ -204,15 +208,6 @@ def setting_tables(name: str, runs: list[Result]) -> list[str]:
 
 def file_name(run: Result) -> str:
     return "-".join(re.findall(r"[\w.]+", label(run).replace(",", "").lower()))
-
-
-def best_table(groups: Groups) -> list[str]:
-    rows = []
-    for name, found in claims.worths(groups, "best"):
-        parameters = claims.times(found.parameters) if found.parameters else "no slope"
-        rows.append(["`best`", str(found.slope), parameters, str(found.slope.n), name])
-    header = "arm, the baseline's bits/char per doubling, x trunk parameters, seeds, setting"
-    return ["", "## The gain as a larger trunk", *markdown(header, rows)] if rows else []
 
 
 def audit_tables(found: Iterable[Result]) -> list[str]:
@@ -226,47 +221,19 @@ def audit_tables(found: Iterable[Result]) -> list[str]:
     return lines
 
 
-# ---- Plots ----
-
-
-def is_plain(run: Result) -> bool:
-    """Whether a run has its preset's values. The plan's Bibles and modern texts are too many for one plot."""
-    code = run["config"].get("language")
-    rows = [row for row in PLAN if row.folder and code in row.languages.split(",")]
-    if any(runs_of([run], code, row) for row in rows):
-        return False
-    return pairing.departures(run).keys() <= {"negatives"}
-
-
-def plot(groups: Groups, folder: Path) -> list[str]:
-    """Draw what has two seeds or more, and return the lines that show it."""
-    found = {}
-    for pair in pairs_among(arms_of([run for runs in groups.values() for run in runs])):
-        for name, gap in claims.contrasts(groups, *pair).items():
-            if gap.n > 1:
-                found[name, pair] = gap
-    if not found:
-        return []
-    plain = {name for name, runs in groups.items() if all(map(is_plain, runs))}
-    usual = {(name, pair): gap for (name, pair), gap in found.items() if name in plain}
-    plots.differences(usual or found, folder / "differences.png")
-    lines = ["", "![Differences between arms, paired by seed](differences.png)"]
-
-    curves: dict[str, dict[int, Estimate]] = defaultdict(dict)
-    for (name, (first, second)), gap in found.items():
-        if (first, second) in GAINS:
-            example = groups[name][0]
-            method = name.partition(", ")[2].rpartition(" (")[0]
-            curves[f"{first} - {second}, {Path(example['config']['data']).name}, {method}"][example["paragraphs"]] = gap
-    if curves := {name: points for name, points in curves.items() if len(points) > 1}:
-        plots.by_size(curves, folder / "gain.png")
-        lines += ["", "![Differences between arms against the size of the corpus](gain.png)"]
-    return lines
+def outside_the_summaries(groups: Groups) -> Groups:
+    """The settings that have a run whose score no table of the plan gives."""
+    runs = [run for members in groups.values() for run in members]
+    rows = [row for row in PLAN if not row.full_softmax]
+    summarised = {id(run) for row in rows for code in row.languages.split(",") for run in runs_of(runs, code, row)}
+    for code in DESIGN.split(","):  # which the cost of the sampled softmax is read from
+        summarised |= {id(run) for run in runs_of(runs, code, rows_of("parallel", code)[0]._replace(full_softmax=True))}
+    return {name: members for name, members in groups.items() if not summarised.issuperset(map(id, members))}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
-    folder, page = Path(cfg.results or REAL), Path(cfg.out or REAL.parent / "docs" / "TABLES.md")
+    cfg = read_options(globals(), argv)
+    folder, page = Path(cfg.results or REAL), Path(cfg.out or REAL.parent / "docs/study/TABLES.md")
 
     stored = store.read(folder)
     audits = [record for place in (folder, folder / "runs") for record in store.read(place / "audit", store.as_json)]
@@ -275,19 +242,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
     groups = group(runs)
-    own, marker, _ = page.read_text(encoding="utf-8").partition(MARKER) if page.exists() else ("", MARKER, "")
+    preamble, marker, _ = page.read_text(encoding="utf-8").partition(MARKER) if page.exists() else ("", MARKER, "")
     cli.require(marker, f"{page} lacks the line {MARKER}, so it is left alone")
     verdicts = markdown("claim, measure, the study, ours, seeds, setting, verdict", claims.rows(groups))
-    tables = [line for name, runs in groups.items() for line in setting_tables(name, runs)]
+    tables = [line for name, members in outside_the_summaries(groups).items() for line in setting_tables(name, members)]
     tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
-    lines = [own + MARKER]
+    lines = [preamble + MARKER]
     of_the_plan = ladder.tables(runs, folder / "seen-once.log") + budgets.tables(runs)
     of_the_plan += trials.tables([with_tuned_values(trial.result) for trial in tried])
     for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
-    lines += ["", "## The claims", *verdicts, *plot(groups, page.parent), *best_table(groups), *tables]
-    cli.write_text(page, "".join(line + "\n" for line in lines))
+    lines += ["", "## The claims", *verdicts, *tables]
+    write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
         plots.ladder(ladder.picture(runs), page.with_name("ladder.png"))
         store.gather(stored, folder, file_name)

@@ -9,8 +9,13 @@ from pathlib import Path
 
 from lexicon.morph import USUAL, Cases
 
-from lexicon import cli, dictionaries, english, forests, readers
-from lexicon.wordlists import plain_lemma
+from lexicon import cli
+from lexicon.corpus import readers
+from lexicon.flags import read_options
+from lexicon.forest import english
+from lexicon.forest.build import build_for, check_source
+from lexicon.forest.format import BUNDLED, entry, load_forest
+from lexicon.forest.wordlists import plain_lemma
 
 treebank = ""  # a CoNLL-U file. Slots are scored only where its XPOS column has Penn tags
 dictionary = ""  # by default dictionary/forest_v6.json
@@ -27,7 +32,7 @@ def score(path: Path, parent: dict[str, list[str]], penn: bool = True, cases: Ca
         row = line.rstrip("\n").split("\t")
         if len(row) != 10 or not row[0].isdigit() or not row[1].isalpha() or row[3] == "PROPN":
             continue
-        form, lemma, tag = forests.entry(row[1], cases), forests.entry(plain_lemma(row[2]), cases), row[4]
+        form, lemma, tag = entry(row[1], cases), entry(plain_lemma(row[2]), cases), row[4]
         slot, root = parent.get(form, (None, None))
         linked += root is not None
         right += root == lemma
@@ -44,14 +49,14 @@ def score(path: Path, parent: dict[str, list[str]], penn: bool = True, cases: Ca
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = cli.configure(globals(), argv)
+    cfg = read_options(globals(), argv)
     cli.require(cfg.treebank, "name a CoNLL-U file with --treebank")
     path, ours = Path(cfg.treebank), cfg.language == "en" and not cfg.source
     if cfg.dictionary or ours:
-        forest = forests.load(cfg.dictionary or forests.BUNDLED)
+        forest = load_forest(cfg.dictionary or BUNDLED)
     else:
-        source = dictionaries.check_source(cfg.language, cfg.source)
-        forest = dictionaries.build_for(cfg.language, source, readers.read([path]))
+        source = check_source(cfg.language, cfg.source)
+        forest = build_for(cfg.language, source, readers.read([path]))
     penn = ours and "language" not in forest
     for name, value in score(path, forest["parent"], penn, forest.get("cases", USUAL)).items():
         print(f"{value:.4f}  {name}")

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from lexicon import cli, corpus
-from lexicon.parts import bare
+from lexicon.flags import read_options
+from lexicon.training.word_bits import bare
 
 data = "demo"  # files or folders, with commas between
 
@@ -22,7 +23,7 @@ def share_seen_once(paragraphs: Iterable[str]) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    for path in cli.configure(globals(), argv).data.split(","):
+    for path in read_options(globals(), argv).data.split(","):
         print(f"{share_seen_once(corpus.load(path, None)['train']):.4f}  {path}")
 
 

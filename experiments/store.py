@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lexicon import cli, pairing, runs
-from lexicon.pairing import Result
+from lexicon import cli
+from lexicon.comparison import pairing
+from lexicon.comparison.pairing import Result
+from lexicon.files import write_text
+from lexicon.run import runs
 
 REAL = Path(__file__).resolve().parents[1] / "real"
 HEADING = "==> {} <==\n"  # before each run in a setting's log
@@ -80,8 +83,8 @@ def gather(found: list[Stored], folder: Path, setting_of: Callable[[Result], str
     for stem, members in settings.items():
         if any(log for _, log in members):
             logs = [HEADING.format(run.result["name"]) + log for run, log in members]
-            cli.write_text(folder / f"{stem}.log", "".join(logs))
-        cli.write_text(folder / f"{stem}.jsonl", "".join(json.dumps(run.result) + "\n" for run, _ in members))
+            write_text(folder / f"{stem}.log", "".join(logs))
+        write_text(folder / f"{stem}.jsonl", "".join(json.dumps(run.result) + "\n" for run, _ in members))
         for run, _ in members:
             replaced = [run.path, run.path.with_suffix(".log")] if run.path.suffix == ".json" else []
             for path in [*replaced, *folder.glob(f"**/grammar/*/{run.result['name']}.json")]:

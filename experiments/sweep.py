@@ -14,11 +14,15 @@ import report
 import store
 from store import Stored
 
-from lexicon import cli, minimal_pairs, pairing, probe, train
-from lexicon.arms import ARMS
-from lexicon.jobs import Job, Runner
-from lexicon.minimal_pairs import Pair
-from lexicon.runs import LOG, RESULT, is_same, meta_of
+from lexicon import cli, probe, train
+from lexicon.comparison import pairing
+from lexicon.comparison.jobs import Job, Runner
+from lexicon.corpus import minimal_pairs
+from lexicon.corpus.minimal_pairs import Pair
+from lexicon.files import digest_of, write_text
+from lexicon.flags import read_options, split_flags
+from lexicon.run.arms import ARMS
+from lexicon.run.runs import LOG, RESULT, is_same, meta_of
 
 arms = "bpe,bpe-trained,free,translate,affine,shufroot"  # with commas between, or all
 seeds = 3  # how many seeds to run
@@ -29,7 +33,7 @@ jobs = 1  # runs at once; they take the GPUs in turn, or share the CPU's cores
 out = ""  # the folder for each finished run's log and result; by default real/runs/
 runs = "runs"  # the folder for the runs' own folders
 
-OWN = "--arms", "--seeds", "--first_seed", "--paras", "--pairs", "--jobs", "--out", "--runs", "--help", "-h"
+NOT_PASSED_ON = "--arms", "--seeds", "--first_seed", "--paras", "--pairs", "--jobs", "--out", "--runs", "--help", "-h"
 
 
 def find(job: Job, stored: list[Stored]) -> Stored | None:
@@ -45,15 +49,15 @@ def find(job: Job, stored: list[Stored]) -> Stored | None:
 
 def keep(job: Job, out: Path) -> None:
     for name, suffix in (LOG, "log"), (RESULT, "json"):
-        cli.write_text(out / f"{job.folder.name}.{suffix}", (job.folder / name).read_text(encoding="utf-8"))
+        write_text(out / f"{job.folder.name}.{suffix}", (job.folder / name).read_text(encoding="utf-8"))
 
 
 def keep_grammar(job: Job, files: dict[str, list[Pair]], path: Path) -> None:
     """The score is that of the weights that were probed, which may be a stored run trained again."""
     accuracies = probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device)
     record = {"format": 1, "bits_per_char": pairing.load(job.folder / RESULT)["bits_per_char"]}
-    record["files"] = {name: {"pairs": len(own), "accuracy": accuracies[name]} for name, own in files.items()}
-    cli.write_text(path, json.dumps(record, indent=1) + "\n")
+    record["files"] = {name: {"pairs": len(in_file), "accuracy": accuracies[name]} for name, in_file in files.items()}
+    write_text(path, json.dumps(record, indent=1) + "\n")
 
 
 def print_rung(planned: list[Job], found: list[Stored]) -> None:
@@ -90,24 +94,24 @@ def in_columns(rows: list[list[str]]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    own, rest = cli.split_flags(argv, OWN)
-    cfg = cli.configure(globals(), own)
+    for_sweep, rest = split_flags(argv, NOT_PASSED_ON)
+    cfg = read_options(globals(), for_sweep)
     names = list(ARMS if cfg.arms == "all" else dict.fromkeys(cfg.arms.split(",")))
     cli.require(all(map(str.isdecimal, cfg.paras.split(","))), "--paras takes whole numbers with commas between")
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
-    cli.require(not cli.split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
+    cli.require(not split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
     out, runner = Path(cfg.out or store.REAL / "runs"), Runner(train, Path(cfg.runs), cfg.jobs, any_code=True)
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):
         all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
         flags = [[*rest, f"--paras={rung}", f"--arm={name}", f"--seed={seed}"] for seed in all_seeds for name in names]
-        rungs.append([runner.plan(own) for own in flags])
+        rungs.append([runner.plan(argv) for argv in flags])
     names = [job.cfg.arm for job in rungs[0][: len(names)]]
     cli.require(len(set(names)) == len(names), "a sweep takes each arm once; compare.py takes one with two settings")
 
     everywhere = out if cfg.out else store.REAL
-    stored, key = store.read(everywhere), cli.digest(files)[:12]
+    stored, key = store.read(everywhere), digest_of(files)[:12]
 
     def is_missing(job: Job) -> bool:
         run = find(job, stored)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from questions import PLAN, Row, arms_of, corpus_of, runs_of
 
-from lexicon.pairing import Result
+from lexicon.comparison.pairing import Result
 
 FOLDER = Path("tuning", "plan")  # under that of the results, so that no trial counts as one
 
 
 def scores(trials: list[Result], row: Row, code: str, arm: str) -> dict[float, float]:
     """value -> validation bits/char, for those of the row's values that the arm has tried."""
-    own = [run for run in runs_of(trials, code, row) if run["config"]["arm"] == arm]
-    found = {run["config"][row.tuned]: run["valid"]["bits_per_char"] for run in own}
+    of_arm = [run for run in runs_of(trials, code, row) if run["config"]["arm"] == arm]
+    found = {run["config"][row.tuned]: run["valid"]["bits_per_char"] for run in of_arm}
     return {value: found[value] for value in row.values if value in found}
 
 

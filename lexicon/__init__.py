@@ -23,18 +23,18 @@ if not INSTALLED:
 
 HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public name -> its module
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
-HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "hosts") | {"Morph": "morph"}
-HOMES |= {"train_tokenizer": "portable", "learn_cuts": "cuts", "for_tokenizers_1": "bytewise"}
+HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "interop.attach") | {"Morph": "morph"}
+HOMES |= {"train_tokenizer": "portable", "learn_cuts": "tokenizer.cuts", "for_tokenizers_1": "tokenizer.bytewise"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
 if TYPE_CHECKING:
-    from lexicon.bytewise import for_tokenizers_1
-    from lexicon.cuts import learn_cuts
-    from lexicon.hosts import attach, fold, parameter_groups
+    from lexicon.interop.attach import attach, fold, parameter_groups
     from lexicon.model import GPT, AffineEmbedding, ComputedEmbedding, FactoredEmbedding, GPTConfig, TiedHead
     from lexicon.morph import Morph
     from lexicon.portable import train_tokenizer
-    from lexicon.tokens import Tokenizer
+    from lexicon.tokenizer.bytewise import for_tokenizers_1
+    from lexicon.tokenizer.cuts import learn_cuts
+    from lexicon.tokenizer.tokens import Tokenizer
 else:
 
     def __getattr__(name: str) -> Any:
@@ -57,7 +57,7 @@ def load_dictionary() -> dict[str, Any]:
 
 def load(folder: str | Path, arm: str = "") -> "tuple[GPT, Tokenizer]":
     """A run's folded model, on the CPU, and its tokenizer. If either is Python of yours, name its file as `arm`."""
-    from lexicon.runs import load_model
+    from lexicon.run.runs import load_model
 
     model, tokenizer, _ = load_model(Path(folder).expanduser(), arm)
     return model, tokenizer

@@ -105,25 +105,27 @@ class Config:
         return self.spend or self.tflops
 
 
-FLAGS: dict[str, Flag] = {own.name: own.metadata["flag"] for own in fields(Config) if own.metadata}
+FLAGS: dict[str, Flag] = {declared.name: declared.metadata["flag"] for declared in fields(Config) if declared.metadata}
 DEFAULTS: Values = {name: value for name, value in asdict(Config()).items() if name in FLAGS}
-OLDER: Values = {name: DEFAULTS[name] if own.older is MISSING else own.older for name, own in FLAGS.items()}
+OLDER: Values = {
+    name: DEFAULTS[name] if declared.older is MISSING else declared.older for name, declared in FLAGS.items()
+}
 LENGTHS = "steps", "tflops", "passes"
 DECAYS = "weight_decay", "repeat_decay"
 
 
 def check(cfg: Config) -> None:
-    for name, own in FLAGS.items():
+    for name, declared in FLAGS.items():
         value = getattr(cfg, name)
-        if own.choices:
-            require(value in own.choices, f"unknown --{name}={value}; choose from {', '.join(own.choices)}")
+        if declared.choices:
+            require(value in declared.choices, f"unknown --{name}={value}; choose from {', '.join(declared.choices)}")
         elif type(value) in (int, float):
             require(abs(value) < 2**62, f"--{name} must be a finite number, and less than 2^62")
-            require(value < own.below, f"--{name} must be less than {own.below:,}")
-            if own.least is None:
+            require(value < declared.below, f"--{name} must be less than {declared.below:,}")
+            if declared.least is None:
                 require(value > 0, f"--{name} must be above 0")
             else:
-                require(value >= own.least, f"--{name} must be {own.least} or more")
+                require(value >= declared.least, f"--{name} must be {declared.least} or more")
     require(cfg.negatives != 1, "--negatives must be 0, or 2 or more")
     require(cfg.n_embd % cfg.n_head == 0, f"--n_embd={cfg.n_embd} must be a multiple of --n_head={cfg.n_head}")
     even_heads = cfg.n_embd // cfg.n_head % 2 == 0
@@ -144,5 +146,5 @@ def negatives_of(config: Mapping[str, Any]) -> int:
 
 def method_of(config: Mapping[str, Any]) -> Values:
     """What makes a stored config's run the run that it is, whichever release stored it."""
-    method = {name: config.get(name, OLDER[name]) for name, own in FLAGS.items() if own.role == METHOD}
+    method = {name: config.get(name, OLDER[name]) for name, declared in FLAGS.items() if declared.role == METHOD}
     return method | unused_lengths(method) | {"negatives": negatives_of(method)}

@@ -10,7 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lexicon import arms, cli, corpus, dataset, fitting, forests, hardware, jobs, prepare, step, tokenize_words, train
+from lexicon import cli, corpus, hardware, tokenize_words, train
+from lexicon.comparison import jobs
+from lexicon.forest import format as forests
+from lexicon.run import arms, prepare
+from lexicon.tokenizer import dataset, fitting
+from lexicon.training import step
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -119,7 +124,7 @@ def prose():
 
 @pytest.fixture(scope="session")
 def forest():
-    return forests.load()
+    return forests.load_forest()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -127,7 +132,7 @@ def forest_v3(forest, tmp_path_factory):
     """A small v3 where the scripts look for theirs, so that no test downloads MorphyNet or writes into the clone."""
     derived = {word + slot[4:]: [slot, word] for slot, words in DERIVATIONS.items() for word in words.split()}
     v3, folder = {"parent": forest["parent"] | derived}, tmp_path_factory.mktemp("dictionary")
-    forests.save(v3, folder / "forest_v3.json")
+    forests.save_forest(v3, folder / "forest_v3.json")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, folder)))
         yield v3

@@ -11,7 +11,8 @@ from lexicon.tokenize_words import fit
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
-from lexicon import arms, checkpoint, train
+from lexicon import train
+from lexicon.run import arms, checkpoint
 
 FAMILY = [arm for arm in arms.ARMS if arm.startswith("best")]
 TOKENS = [" walk", " Walked", "walked", " talked", " jumped", " mice", " mouse", "2", " ", "\ufffd", "\ufffd", ""]

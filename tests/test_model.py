@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
-from lexicon.model import GPT, MODES, AffineEmbedding, GPTConfig, HeadLoss, find_links, free_embedding, shuffle_roots
+from lexicon.model import GPT, MODES, AffineEmbedding, GPTConfig, find_links, free_embedding, shuffle_roots
 from torch.testing import assert_close
 
 from lexicon import model as model_file
+from lexicon.training.head import HeadLoss
 
 PAST = {word + "ed": ["verb.past", word] for word in ("walk", "talk", "jump", "paint")}
 CHAIN = {"painting": ["verb.ger", "paint"], "paintings": ["noun.plural", "painting"]}
@@ -161,7 +162,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(vocab_size, scale
     torch.manual_seed(0)
     h, table = torch.randn(600, 8, requires_grad=True), (scale * torch.randn(vocab_size, 8)).requires_grad_()
     targets = torch.randint(vocab_size, (600,))
-    ours, plain = HeadLoss.apply(h, table, targets, dtype)[0], F.cross_entropy(h @ table.T, targets)
+    ours, plain = HeadLoss.apply(h, table, targets, dtype), F.cross_entropy(h @ table.T, targets)
     assert_same_with_gradients(ours, plain, [h, table], rtol=tolerance, atol=tolerance / 10)
 
 

@@ -20,25 +20,16 @@ from lexicon.model import FactoredEmbedding, find_links
 from lexicon.morph import Morph
 from torch.testing import assert_close
 
-from lexicon import (
-    analysers,
-    arms,
-    build_dictionary,
-    cli,
-    corpus,
-    dictionaries,
-    export,
-    fitting,
-    forests,
-    runs,
-    sample,
-    tokenize_words,
-    train,
-)
+from lexicon import build_dictionary, cli, corpus, export, sample, tokenize_words, train
 from lexicon import morph as morph_file
-from lexicon.forests import Spelling
-from lexicon.slots import neighbours_of, slots_from_spelling
-from lexicon.tokens import BYTES, Segmenting
+from lexicon.forest import analysers
+from lexicon.forest import build as dictionaries
+from lexicon.forest import format as forests
+from lexicon.forest.format import Spelling
+from lexicon.forest.slots import neighbours_of, slots_from_spelling
+from lexicon.run import arms, runs
+from lexicon.tokenizer import fitting
+from lexicon.tokenizer.tokens import BYTES, Segmenting
 
 LINKS = "talossa in talo, kadussa in katu, madussa in matu, kylässä in kylä, talot pl talo, kadut pl katu"
 LINKS += ", dibaca pass baca, ditulis pass tulis, gemacht ptcp machen, gesagt ptcp sagen, häuser pl haus"
@@ -253,7 +244,7 @@ ROWS = {
 def test_each_layout_is_read_as_it_comes(layout, slot):
     Path("rows.gz").write_bytes(gzip.compress("\r\n".join(ROWS[layout]).encode("utf-8-sig")))
     build_dictionary.main(["--language=ru", "--source=rows.gz", "--out=ru.json"])
-    found = forests.load("ru.json")
+    found = forests.load_forest("ru.json")
     assert (found["parent"], found["language"], found["source"]) == ({"руки": [slot, "рука"]}, "ru", "rows.gz")
 
 
@@ -341,7 +332,7 @@ def test_a_dictionary_with_its_columns_swapped_is_told(swap, forest, prose, caps
 
 def test_a_dictionary_in_upper_case_is_the_same_dictionary():
     write_lines(Path("upper.json"), [json.dumps({"parent": {"WALKED": ["past", "Walk"]}})])
-    assert forests.load("upper.json")["parent"] == {"walked": ["past", "walk"]}
+    assert forests.load_forest("upper.json")["parent"] == {"walked": ["past", "walk"]}
 
 
 @pytest.mark.parametrize(
@@ -351,7 +342,7 @@ def test_a_dictionary_in_upper_case_is_the_same_dictionary():
 )
 def test_deep_nesting_and_a_long_chain_are_refused(text):
     with pytest.raises(cli.InputError, match="damaged"):
-        forests.load(write_lines(Path("forest.json"), [text]))
+        forests.load_forest(write_lines(Path("forest.json"), [text]))
 
 
 @pytest.mark.parametrize("apostrophe", "'\u2019")

@@ -9,7 +9,10 @@ import torch
 import transformers
 from conftest import CPU, SHARED, result_in, write_lines
 
-from lexicon import cli, evaluate, export, minimal_pairs, probe, runs, scoring
+from lexicon import cli, evaluate, export, probe
+from lexicon.corpus import minimal_pairs
+from lexicon.run import runs
+from lexicon.training import scoring
 
 PAIRS = [('The "cats", sleep.', "The cats sleeps."), ("Кошки спят.", "Кошки спит.")]
 LAYOUTS = {

@@ -17,7 +17,10 @@ from conftest import ROOT, result_in
 from torch.testing import assert_close
 
 import lexicon
-from lexicon import cli, compare, dataset, evaluate, export, forests, sample, shards, tokenize_words, train
+from lexicon import compare, evaluate, export, sample, tokenize_words, train
+from lexicon.flags import constants_and_flags
+from lexicon.forest import format as forests
+from lexicon.tokenizer import dataset, shards
 
 RELEASES = ROOT / "tests" / "release"
 PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
@@ -87,7 +90,7 @@ def test_a_documented_name_takes_its_arguments(name):
 @pytest.mark.parametrize(("release", "script"), SCRIPTS)
 def test_a_script_keeps_its_flags_and_their_defaults(release, script):
     module = importlib.import_module(f"lexicon.{script}" if (ROOT / f"{script}.py").exists() else script)
-    defaults, pinned = cli.flags(vars(module), [])[0], PINS[release]["flags"][script]
+    defaults, pinned = constants_and_flags(vars(module), [])[0], PINS[release]["flags"][script]
     assert {key for key in pinned if defaults[key] != pinned[key]} == NEW_DEFAULTS.get((release, script), set())
 
 
@@ -182,7 +185,7 @@ def test_a_released_portable_run_exports_with_its_ids():
 def test_a_released_dictionary_opens_whole():
     unpack("0.2.0")
     stored = json.loads(Path("forest.json").read_text())
-    assert forests.load("forest.json") == stored and stored["language"] == "en"
+    assert forests.load_forest("forest.json") == stored and stored["language"] == "en"
 
 
 def flatten(value, path=()):

@@ -12,9 +12,12 @@ from conftest import CPU, ROOT, SMALL, build, data_of, result_in, script, write_
 from lexicon.model import AffineEmbedding
 from torch.testing import assert_close
 
-from lexicon import arms, cli, hardware, optim, presets, runs, scoring, settings, tokenize_words, train
-from lexicon.batches import Batches
-from lexicon.step import make_update
+from lexicon import cli, hardware, presets, settings, tokenize_words, train
+from lexicon.flags import constants_and_flags
+from lexicon.run import arms, runs
+from lexicon.training import optim, scoring
+from lexicon.training.batches import Batches
+from lexicon.training.step import make_update
 
 WORD_ARMS = ["free", "translate", "linear", "affine", "shufroot"]
 
@@ -245,7 +248,7 @@ def test_an_edited_constant_works_as_its_flag_does(name, value, monkeypatch):
 
 
 def test_the_scripts_constants_are_the_defaults():
-    constants = cli.flags(vars(train), [])[0]
+    constants = constants_and_flags(vars(train), [])[0]
     assert len(constants) > 40 and constants.items() <= settings.DEFAULTS.items()
 
 

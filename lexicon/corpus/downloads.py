@@ -1,0 +1,54 @@
+"""Files of the Hugging Face hub, and the two corpora that come from there."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lexicon.cli import InputError
+from lexicon.corpus.readers import read, read_file
+
+WIKITEXT = dict(repo_id="Salesforce/wikitext", repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")
+WIKITEXT_FILES = {"train": 2, "validation": 1, "test": 1}  # split -> the number of its Parquet files
+WIKIPEDIA = WIKITEXT | dict(repo_id="wikimedia/wikipedia", revision="b04c8d1ceb2f5cd4588862100d08de323dccfbaa")
+NO_DOWNLOAD = "use --data=demo, which needs no download, or --data=PATH for your own text"
+
+
+def download(name: str, advice: str, repo_id: str, **where: Any) -> Path:
+    """A file of the Hugging Face hub. One that is in the cache needs no network."""
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(repo_id, name, **where), str):
+        return Path(cached)
+    try:  # ask once first: the download itself retries for a long time
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, name, **where), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return Path(hub.hf_hub_download(repo_id, name, **where))
+    except Exception as error:  # the types differ between versions of the hub's HTTP client
+        raise InputError(f"cannot download {repo_id} from Hugging Face ({type(error).__name__}); {advice}") from error
+
+
+def read_wikitext(split: str) -> Iterator[str]:
+    """The study's paragraphs: lines of over 200 characters that are not headings. A file is fetched when reached."""
+    count = WIKITEXT_FILES[split]
+    for i in range(count):
+        path = download(f"wikitext-103-raw-v1/{split}-{i:05}-of-{count:05}.parquet", NO_DOWNLOAD, **WIKITEXT)
+        yield from (line.rstrip() for line in read_file(path) if len(line) > 200 and not line.strip().startswith("="))
+
+
+def wikipedia_files(language: str) -> list[str]:
+    """Their names on the hub. Any one that is in the cache tells how many there are."""
+    import huggingface_hub as hub
+
+    folder = f"20231101.{language}"
+    snapshot = Path(hub.constants.HF_HUB_CACHE, "datasets--wikimedia--wikipedia", "snapshots", WIKIPEDIA["revision"])
+    known = [path.name for path in snapshot.glob(f"{folder}/*.parquet")]
+    try:
+        known = known or [entry.path for entry in hub.list_repo_tree(path_in_repo=folder, **WIKIPEDIA)]  # type: ignore
+        count = int(Path(known[0]).stem.rpartition("-of-")[2])
+    except Exception as error:
+        cause = f"cannot find a Wikipedia in {language!r} on Hugging Face ({type(error).__name__})"
+        raise InputError(f"{cause}; check --language, or {NO_DOWNLOAD}") from error
+    return [f"{folder}/train-{i:05}-of-{count:05}.parquet" for i in range(count)]
+
+
+def read_wikipedia(names: list[str]) -> Iterator[str]:
+    return read(download(name, NO_DOWNLOAD, **WIKIPEDIA) for name in names)

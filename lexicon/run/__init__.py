@@ -1,0 +1,1 @@
+"""One run and its folder: its arm, its config, its data, and what it stores."""

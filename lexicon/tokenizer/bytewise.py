@@ -1,0 +1,66 @@
+"""The portable tokenizer in a form that `tokenizers` 1.0 loads.
+
+That version lets only a BPE turn text into bytes after the text is split into words. So here the normalizer does it
+first, and the pattern finds the same words among the bytes. transformers.js has no such normalizer, and so no one file
+serves both.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from itertools import groupby
+
+import regex
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+
+from lexicon.portable import MARK, as_bytes
+
+CLASS = r"\[.*?\]|\\p\{\w\}|\\[sS]"  # each way in which our patterns name a class of characters
+
+
+def for_tokenizers_1(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy of a portable tokenizer that gives the same ids, and whose file version 1.0 loads too."""
+    document = json.loads(tokenizer.to_str())
+    *splits, last = (document["pre_tokenizer"] or {}).get("pretokenizers") or [{}]
+    patterns = [split.get("pattern", {}).get("Regex", "") for split in splits]
+    if last.get("type") != "ByteLevel" or not patterns or not all(MARK in pattern for pattern in patterns):
+        raise ValueError("for_tokenizers_1 takes a portable tokenizer, as train_tokenizer made it")
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.normalizer = normalizers.Sequence([*copy.normalizer, normalizers.ByteLevel()])
+    behaviours = [split["behavior"].lower() for split in splits]
+    steps = [
+        pre_tokenizers.Split(Regex(over_bytes(pattern)), how) for pattern, how in zip(patterns, behaviours, strict=True)
+    ]
+    copy.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return copy
+
+
+@cache
+def over_bytes(pattern: str) -> str:
+    def rewrite(match: regex.Match[str]) -> str:
+        if match["literal"]:
+            return as_bytes(match[0])
+        if not match["behind"]:
+            return any_of(members(match[0]))
+        by_length = groupby(members(match["behind"]), len)  # a look behind must have one length
+        return f"(?:{'|'.join(f'(?<={any_of(strings)})' for _, strings in by_length)})"
+
+    return regex.sub(rf"\(\?<=(?P<behind>.*?)\)|{CLASS}|(?P<literal> |[^\x00-\x7f])", rewrite, pattern)
+
+
+def members(character_class: str) -> list[str]:
+    """The bytes of each character that the library takes for one of the class. Engines differ in their Unicode."""
+    everything = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
+    keep = pre_tokenizers.Split(Regex(f"{character_class}+"), "removed", invert=True)
+    return [as_bytes(character) for run, _ in keep.pre_tokenize_str(everything) for character in run]
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A pattern for these strings, which are in order. First bytes that have the same continuations share a class."""
+    firsts_of: dict[str, str] = defaultdict(str)
+    for first, group in groupby(strings, lambda string: string[0]):
+        rests = [string[1:] for string in group]
+        firsts_of[any_of(rests) if rests[0] else ""] += "\\" + first if first in "\\[]^&~-" else first
+    return f"(?:{'|'.join(f'[{firsts}]{rest}' for rest, firsts in firsts_of.items())})"
