@@ -64,6 +64,7 @@ class Marks(NamedTuple):
 
     cases: Mapping[str, str]  # a capital that is marked -> its small letter
     joins: bool  # whether a word with no space before it is marked
+    elides: bool = False  # whether that goes for a word after a letter and an apostrophe too
     masked: bool = False  # then there are no marks, and each line gets a space in front
 
 
@@ -81,7 +82,7 @@ def train_tokenizer(
     if any(name == "[CLS]" or "mask" in name.lower() for name in special_tokens):
         marks = Marks({}, joins=False, masked=True)  # one mask could not stand for a mark and its word
     else:
-        marks = Marks(learn_cases(chunks), joins=n_chars < LONG_RUN * chunks.total())
+        marks = Marks(learn_cases(chunks), joins=n_chars < LONG_RUN * chunks.total(), elides=has_elision(chunks))
     counts = count_words(chunks, marks)
     words = cut_at_marks(counts)
 
@@ -147,6 +148,16 @@ def learn_cases(chunks: Iterable[str]) -> dict[str, str]:
         if free := options[capital] - {capital, *cases.values()}:
             cases[capital] = max(free, key=lambda small: (votes[capital, small], small == capital.lower(), small))
     return dict(sorted(cases.items()))
+
+
+def has_elision(chunks: Counter[str]) -> bool:
+    """Whether what follows an apostrophe is mostly a word, as in `l'homme`, and not an ending, as in `John's`."""
+    find_tails = regex.compile(rf"\p{{L}}[{APOSTROPHES}](\p{{Ll}}{LETTER}*)").findall
+    tails: Counter[str] = Counter()
+    for chunk in (chunk for chunk in chunks if "'" in chunk or "\u2019" in chunk):
+        for tail in find_tails(chunk):
+            tails[tail] += chunks[chunk]
+    return sum(n for tail, n in tails.items() if 10 * chunks[f" {tail}"] >= n) > tails.total() / 2
 
 
 def count_words(chunks: Counter[str], marks: Marks) -> Counter[str]:
@@ -281,7 +292,8 @@ def normalizer(marks: Marks) -> normalizers.Normalizer:
         is_first = rf"(?<!{LETTER}{capital})(?!\p{{M}}*\p{{Lu}}(?!{TWO_SMALL}))"
         steps.append(normalizers.Replace(Regex(f"{capital}(?:(?={TWO_SMALL})|{is_first})"), f"{MARK} {small}"))
     if marks.joins:  # an empty match cannot stand first in a text, so a mark is put there and taken off again
-        no_space = rf"(?<=[^ {IN_WORDS}\p{{N}}{DIVIDERS}])(?=\p{{L}})|(?<=\p{{Ll}})(?=\p{{Lu}})"
+        no_ending = "" if marks.elides else rf"(?<!\p{{L}}[{APOSTROPHES}])"
+        no_space = rf"(?<=[^ {IN_WORDS}\p{{N}}{DIVIDERS}])(?=\p{{L}}){no_ending}|(?<=\p{{Ll}})(?=\p{{Lu}})"
         steps += [normalizers.Replace(Regex(no_space), f"{JOIN} "), normalizers.Prepend(f"{JOIN} ")]
         steps.append(normalizers.Replace(Regex(rf"{JOIN} (?!\p{{L}})"), ""))
     return normalizers.Sequence(steps)

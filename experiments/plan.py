@@ -113,6 +113,7 @@ def flags_of(wanted: Missing, cfg: Options) -> list[str]:
         paras = write_quarter(whole, paras, data)
     flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
     flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={row.device}", f"--dtype={wanted.dtype}"]
+    flags += [f"--spend={row.tflops}"]  # the plan also asks what more passes do than a text can use
     flags += ["--negatives=0"] if row.full_softmax else []
     values = tuned_flags(row, wanted.code, wanted.arms[0]) | ({row.tuned: wanted.value} if row.tuned else {})
     flags += [f"--{name}={value}" for name, value in values.items()]

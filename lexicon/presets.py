@@ -57,7 +57,7 @@ def tuned_values(preset: str, kin: Sequence[str]) -> Values:
     return found
 
 
-# ---- `small` and `large` take these from the size of the text. docs/TUNING.md has the trials. ----
+# ---- `small` and `large` take these from the size of the text. docs/study/TUNING.md has the trials. ----
 
 FOLLOW_THE_TEXT = "small", "large"
 SMALL_TEXT = 350_000  # characters. Less text gets smaller batches, and fewer tokens
@@ -80,7 +80,7 @@ FREE, SHARED, WORDS = Sizes(5000, 330, 18, fewest_uses=4), Sizes(7500, 460, 22),
 
 def most_tflops(chars: int) -> float:
     """With the trunk of `small`. A longer run would only learn the text by heart."""
-    return rounded(55 * (chars / 1e6) ** 1.4)
+    return rounded(26 * (chars / 1e6) ** 1.24)
 
 
 def smallness(chars: int) -> float:

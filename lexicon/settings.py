@@ -147,4 +147,6 @@ def negatives_of(config: Mapping[str, Any]) -> int:
 def method_of(config: Mapping[str, Any]) -> Values:
     """What makes a stored config's run the run that it is, whichever release stored it."""
     method = {name: config.get(name, OLDER[name]) for name, declared in FLAGS.items() if declared.role == METHOD}
-    return method | unused_lengths(method) | {"negatives": negatives_of(method)}
+    method |= unused_lengths(method)
+    spend = None if method["spend"] == method["tflops"] else method["spend"]
+    return method | {"spend": spend, "negatives": negatives_of(method)}

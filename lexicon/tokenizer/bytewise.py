@@ -6,7 +6,6 @@ serves both.
 """
 
 import json
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
@@ -16,6 +15,7 @@ import regex
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from lexicon.portable import MARK, as_bytes
+from lexicon.tokenizer.hf import all_characters
 
 CLASS = r"\[.*?\]|\\p\{\w\}|\\[sS]"  # each way in which our patterns name a class of characters
 
@@ -43,18 +43,22 @@ def over_bytes(pattern: str) -> str:
         if match["literal"]:
             return as_bytes(match[0])
         if not match["behind"]:
-            return any_of(members(match[0]))
+            return one_of(match[0])
         by_length = groupby(members(match["behind"]), len)  # a look behind must have one length
         return f"(?:{'|'.join(f'(?<={any_of(strings)})' for _, strings in by_length)})"
 
     return regex.sub(rf"\(\?<=(?P<behind>.*?)\)|{CLASS}|(?P<literal> |[^\x00-\x7f])", rewrite, pattern)
 
 
+@cache
+def one_of(character_class: str) -> str:
+    return any_of(members(character_class))
+
+
 def members(character_class: str) -> list[str]:
     """The bytes of each character that the library takes for one of the class. Engines differ in their Unicode."""
-    everything = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
     keep = pre_tokenizers.Split(Regex(f"{character_class}+"), "removed", invert=True)
-    return [as_bytes(character) for run, _ in keep.pre_tokenize_str(everything) for character in run]
+    return [as_bytes(character) for run, _ in keep.pre_tokenize_str(all_characters()) for character in run]
 
 
 def any_of(strings: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -41,15 +42,19 @@ def last_merge(piece: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
     return parts
 
 
+@cache
+def all_characters() -> str:
+    return "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
+
+
 def spell_out(category: str, tokenizer: Tokenizer) -> str:
     """A class such as \\p{L} as the ranges that our tokenizer takes it for: engines differ in their Unicode version."""
-    everything = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
     if tokenizer.kind == "word" or tokenizer.scores:
-        members = "".join(regex.findall(category, everything))
+        members = "".join(regex.findall(category, all_characters()))
     else:  # tiktoken drops the text that its pattern does not match
         ranks = {byte: i for i, byte in enumerate(BYTES)}
         probe = tiktoken.Encoding("probe", pat_str=category + "+", mergeable_ranks=ranks, special_tokens={})
-        members = probe.decode(probe.encode_ordinary(everything))
+        members = probe.decode(probe.encode_ordinary(all_characters()))
     runs = ([char for _, char in run] for _, run in groupby(enumerate(members), lambda pair: ord(pair[1]) - pair[0]))
     return f"[{''.join(f'{run[0]}-{run[-1]}' for run in runs)}]"
 

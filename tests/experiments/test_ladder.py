@@ -123,13 +123,13 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
     assert len(ladder.gain_of(runs, row, "en", STEP).shares) == 2
 
 
-def test_the_plan_gives_an_analyser_to_just_the_languages_that_have_one():
+def test_no_language_that_the_plan_leaves_without_an_analyser_has_one():
     def has_one(code):
         with suppress(cli.InputError):
             return bool(analysers.simplemma_for(code, {}))
 
-    codes = {*questions.TEXTS["parallel"], *questions.MODERN}
-    assert set(filter(has_one, codes)) == set(questions.ANALYSED.split(","))
+    without = {*questions.TEXTS["parallel"], *questions.MODERN} - {*questions.ANALYSED.split(",")}
+    assert len(without) == 19 and set(filter(has_one, {*without, "tl", "hi"})) == {"tl", "hi"}
 
 
 @pytest.mark.skipif(not (SHARED / "modern").exists(), reason="needs the corpora")

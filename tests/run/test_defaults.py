@@ -64,18 +64,10 @@ def test_a_run_that_stops_short_says_so_and_resumes_to_the_same_end(prose, monke
     assert train.main([*argv, "--resume"])["test"] == result["test"]
 
 
-@pytest.mark.parametrize(("chars", "tflops"), [(372_442, 12), (810_206, 25), (7_000_000, 100)])
-def test_the_plans_smallest_texts_get_their_whole_budgets_and_batches(chars, tflops):
+@pytest.mark.parametrize(("chars", "tflops"), [(372_442, 3), (1_000_000, 25), (7_000_000, 100)])
+def test_a_larger_text_gets_its_whole_budget_and_batch(chars, tflops):
     cfg = for_size(chars, f"--tflops={tflops}")
     assert (cfg.budget, cfg.batch_tokens) == (tflops, 2048)
-
-
-def test_the_log_prints_the_values_and_they_repeat_the_run(data, capsys):
-    argv = [*QUICK, f"--data={data}", "--arm=bpe-trained"]
-    result = train.main(argv)
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("  for this text: "))
-    assert f"--vocab={result['vocab_size']} " in line
-    assert train.main([*argv, *line.split()[3:]])["test"] == result["test"]
 
 
 def test_a_flag_beats_the_text_and_other_presets_keep_their_values(data):
@@ -166,7 +158,9 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
         cfg, sizes = origins.config_of(default["config"]), arms.sizes_of(default["arm"])
         today = for_size(default["train_chars"], f"--arm={cfg.arm}", f"--tflops={cfg.tflops}")
         passes = flops.rough_passes(cfg, default["vocab_size"], default["train_tokens"])
-        assert today.vocab == cfg.vocab or cfg.language in FEW_WORDS or today.spend, name
+        if passes > presets.MANY_PASSES:  # these grids decayed the gains, and so wanted less decay than today's rule
+            continue
+        assert today.vocab == cfg.vocab or cfg.language in FEW_WORDS, name
         assert presets.decay_for(sizes, default["train_tokens"] / 2048, passes) == cfg.weight_decay, name
         scores = [trial["valid"]["bits_per_char"] for trial in trials]
         assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name

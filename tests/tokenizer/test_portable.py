@@ -102,6 +102,11 @@ def test_a_capital_after_a_prefix_shares_the_words_token(alike):
     assert len(stem) >= 4
 
 
+def test_what_follows_an_apostrophe_is_a_word_only_if_the_text_has_it_as_one():
+    french, english = (train_tokenizer([text] * 9, 400) for text in ("un homme et l'homme", "a man and the man's"))
+    assert pieces(french, " l'homme") == [f" l'{JOIN}", " homme"] and pieces(english, " man's") == [" man", "'s"]
+
+
 def test_a_word_in_capitals_has_no_mark_whatever_its_accents():
     tokenizer = train_tokenizer(["Ẹ̀kọ́ ẹ̀kọ́ Ẹ̀KỌ́ Kọ́ Ọmọ ati awon"] * 9, 400)
     assert MARK not in "".join(pieces(tokenizer, "Ẹ̀KỌ́")) and pieces(tokenizer, "Ẹ̀kọ́") == [MARK, " ẹ̀kọ́"]
@@ -117,7 +122,7 @@ def test_training_counts_the_very_words_that_the_file_will_see(masked, seed):
     ]
     lines = [line.strip() for text in texts for line in text.splitlines() if line.strip()]
     chunks, _ = portable.count_chunks(lines)
-    marks = portable.Marks({} if masked else portable.learn_cases(chunks), not masked, masked)
+    marks = portable.Marks({} if masked else portable.learn_cases(chunks), not masked, bool(seed), masked)
     tokenizer, seen = portable.assemble(portable.unigram({}), marks, []), Counter()
     for line in lines:
         seen.update(

@@ -8,7 +8,7 @@ import pytest
 from conftest import AWKWARD, data_of, write_lines
 from lexicon.tokenize_words import fit
 
-from lexicon import cli, tokenize_words, train
+from lexicon import cli, corpus, tokenize_words, train
 from lexicon.corpus import readers
 from lexicon.forest import format as forests
 from lexicon.tokenizer import baselines, fitting, shards
@@ -120,7 +120,9 @@ def test_changed_text_or_vocabulary_never_meets_a_stale_cache(tmp_path):
     assert " fox" in cached(tmp_path, lines)[0].tokens
     assert " hen" in cached(tmp_path, ["red hen"] * 40)[0].tokens
     assert cached(tmp_path, lines, vocab=258)[0].vocab_size == 258
-    tokenizer, streams = cached(tmp_path, [*lines[:-2], "new new", "new new"])
+    for i in corpus.in_stretches(range(0, 8 * 41, 8), ["valid", "test"]):
+        lines[i] = "new new"
+    tokenizer, streams = cached(tmp_path, lines)
     assert tokenizer.decode(streams["test"][:]) == "new new\nnew new\n"
     assert " new" not in tokenizer.tokens  # held-out text gives no vocabulary
 
