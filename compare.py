@@ -1,6 +1,6 @@
 """Is my idea better? Train several arms at equal compute, and print their differences with intervals.
 
-    python compare.py --data=demo --arms=bpe-trained,best,mine.py
+    python compare.py --data=demo --arms=bpe-trained,portable-best,mine.py
 
 The first arm is the baseline. Any other flag goes to train.py; the preset is small, or tiny with --data=demo.
 The same command goes on after a kill, and trains only what is missing.
@@ -134,21 +134,20 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
 
     runs = {name: [job.result() for job in arm_jobs] for name, arm_jobs in planned.items()}
     curve: dict[float, float] = {}
-    for multiple, jobs_of_arm in ({1: planned[names[0]]} | longer).items():
-        curve[multiple] = fmean(job.result()["bits_per_char"] for job in jobs_of_arm)
+    for multiple, arm_jobs in ({1: planned[names[0]]} | longer).items():
+        curve[multiple] = fmean(job.result()["bits_per_char"] for job in arm_jobs)
     rows = {}
-    for name, jobs_of_arm in planned.items():
+    for name, arm_jobs in planned.items():
         row = rows[name] = summarise(runs[name], runs[names[0]])
-        row |= {"tokenizer": jobs_of_arm[0].arm.tokenizer, "tuned": cfg.tune or had_trials(firsts[names.index(name)])}
-        row |= {"curve": mean_curve(jobs_of_arm), "runs": [job.folder.as_posix() for job in jobs_of_arm]}
+        row |= {"tokenizer": arm_jobs[0].arm.tokenizer, "tuned": cfg.tune or had_trials(firsts[names.index(name)])}
+        row |= {"curve": mean_curve(arm_jobs), "runs": [job.folder.as_posix() for job in arm_jobs]}
         if tuning:
             row["tuning"] = tuning[name]
         if cfg.worth:
             row |= worth_of(fmean(row["bits_per_char"]), curve)
         if files:
-            row["accuracy"] = [
-                probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device)["all"] for job in jobs_of_arm
-            ]
+            probed = [probe.kept_accuracies(job.folder, job.cfg.arm, files, job.cfg.device) for job in arm_jobs]
+            row["accuracy"] = [accuracies["all"] for accuracies in probed]
             gap = stats.estimate(a - b for a, b in zip(row["accuracy"], rows[names[0]]["accuracy"], strict=True))
             row["accuracy_interval"] = interval(gap)
 

@@ -76,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.require(cfg.out, "name a folder for the model with --out=DIR")
     require_empty(Path(cfg.out))
     meta = checkpoint.load(Path(cfg.folder))[0]
-    for part, is_own in ("tokenizer", meta["tokenizer"]["kind"] == "own"), ("model", meta.get("own_model")):
-        cli.require(not is_own, f"this run's {part} is Python code, which an export cannot hold")
+    for part, is_code in ("tokenizer", meta["tokenizer"]["kind"] == "own"), ("model", meta.get("own_model")):
+        cli.require(not is_code, f"this run's {part} is Python code, which an export cannot hold")
     model, tokenizer, _ = runs.load_model(cfg.folder)
     contents = files(model, tokenizer)
     with new_folder(Path(cfg.out)) as folder:

@@ -140,15 +140,12 @@ def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
         return cfg, None
     if asked > most and cfg.by("n_embd") == cfg.by("n_head") == "preset":
         usual = presets.values(cfg.preset, most)
-        smaller = [
-            name for name in (*SHAPE, "batch_size") if cfg.by(name) != "flag" and usual[name] != getattr(cfg, name)
-        ]
-        cfg = cfg.with_values("text", **{name: usual[name] for name in smaller})
+        grown = [name for name in (*SHAPE, "batch_size") if getattr(cfg, name) != usual[name]]
+        cfg = cfg.with_values("text", **{name: usual[name] for name in grown if cfg.by(name) != "flag"})
     if cfg.preset == "large" or any(name in cfg.departures for name in SHAPE):  # which makes a pass dearer, or cheaper
-        cost, of_small = (
-            flops.flops_per_token(flops.trunk_of(shape), 1000) for shape in (cfg, Config(**presets.SMALL))
-        )
-        most = presets.rounded(most * cost / of_small)
+        small = Config(**presets.SMALL)
+        ratio = flops.flops_per_token(flops.trunk_of(cfg), 1000) / flops.flops_per_token(flops.trunk_of(small), 1000)
+        most = presets.rounded(most * ratio)
     return cfg, most if asked > most else None
 
 
