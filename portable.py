@@ -16,6 +16,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import regex
@@ -264,8 +265,9 @@ def count_uses(model: models.Model, counts: Mapping[str, int]) -> dict[str, floa
     """A word weighs the square root of its count, since new words are more like the rare words than the common ones."""
     uses: dict[str, float] = defaultdict(float)
     for word, n in counts.items():
+        weight = math.sqrt(n)
         for token in model.tokenize(word):
-            uses[token.value] += math.sqrt(n)
+            uses[token.value] += weight
     return uses
 
 
@@ -288,15 +290,26 @@ def normalizer(marks: Marks) -> normalizers.Normalizer:
         at_start = [normalizers.Prepend(" "), normalizers.Replace(Regex(rf"(?<![\s\S]) (?={CLOSER})"), "")]
         return normalizers.Sequence([*at_start, normalizers.Replace(Regex(rf"\n(?=[\s\S])(?!{CLOSER})"), "\n ")])
     steps: list[normalizers.Normalizer] = [normalizers.Replace(mark, mark + LITERAL) for mark in (MARK, JOIN)]
-    for capital, small in marks.cases.items():  # anywhere before two small letters, or first in a word not in capitals
-        is_first = rf"(?<!{LETTER}{capital})(?!\p{{M}}*\p{{Lu}}(?!{TWO_SMALL}))"
-        steps.append(normalizers.Replace(Regex(f"{capital}(?:(?={TWO_SMALL})|{is_first})"), f"{MARK} {small}"))
-    if marks.joins:  # an empty match cannot stand first in a text, so a mark is put there and taken off again
-        no_ending = "" if marks.elides else rf"(?<!\p{{L}}[{APOSTROPHES}])"
-        no_space = rf"(?<=[^ {IN_WORDS}\p{{N}}{DIVIDERS}])(?=\p{{L}}){no_ending}|(?<=\p{{Ll}})(?=\p{{Lu}})"
-        steps += [normalizers.Replace(Regex(no_space), f"{JOIN} "), normalizers.Prepend(f"{JOIN} ")]
-        steps.append(normalizers.Replace(Regex(rf"{JOIN} (?!\p{{L}})"), ""))
-    return normalizers.Sequence(steps)
+    steps += [mark_capital(capital, small) for capital, small in marks.cases.items()]
+    return normalizers.Sequence(steps + mark_joins(marks.elides) if marks.joins else steps)
+
+
+@cache
+def mark_capital(capital: str, small: str) -> normalizers.Normalizer:
+    """Anywhere before two small letters, or first in a word that is not in capitals."""
+    is_first = rf"(?<!{LETTER}{capital})(?!\p{{M}}*\p{{Lu}}(?!{TWO_SMALL}))"
+    return normalizers.Replace(Regex(f"{capital}(?:(?={TWO_SMALL})|{is_first})"), f"{MARK} {small}")
+
+
+@cache
+def mark_joins(elides: bool) -> list[normalizers.Normalizer]:
+    no_ending = "" if elides else rf"(?<!\p{{L}}[{APOSTROPHES}])"
+    no_space = rf"(?=\p{{L}})(?:(?<=[^ {IN_WORDS}\p{{N}}{DIVIDERS}]){no_ending}|(?=\p{{Lu}})(?<=\p{{Ll}}))"
+    return [
+        normalizers.Replace(Regex(no_space), f"{JOIN} "),
+        normalizers.Prepend(f"{JOIN} "),  # since the library cannot replace an empty match at the start of a text
+        normalizers.Replace(Regex(rf"{JOIN} (?!\p{{L}})"), ""),
+    ]
 
 
 def decoder(marks: Marks) -> decoders.Decoder:

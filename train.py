@@ -1,9 +1,9 @@
 """Train one arm, and print its bits per character on the test split.
 
-    python train.py --arm=portable-best --data=demo               # seconds, no download
-    python train.py --arm=portable-best --data=PATH --preset=small  # the recommended model: minutes on two cores
-    python train.py --arm=affine --paras=10000                    # the original study's size
-    torchrun --nproc-per-node=8 train.py --arm=affine             # the same batches, on eight GPUs
+    python train.py --arm=portable-best --data=demo                  # seconds, no download
+    python train.py --arm=portable-best --preset=small --data=PATH   # the recommended model: minutes on two cores
+    python train.py --arm=affine --paras=10000                       # the original study's size
+    torchrun --nproc-per-node=8 train.py --arm=affine                # the same batches, on eight GPUs
 
 The defaults are the study's. A preset replaces some, then some follow the text, and a flag beats them all.
 """
@@ -17,9 +17,8 @@ import torch
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding
 from tqdm import tqdm
 
-from lexicon import cli, hardware
+from lexicon import cli, corpus, hardware
 from lexicon.cli import require
-from lexicon.corpus import leaks
 from lexicon.hardware import Machine
 from lexicon.run import arms, checkpoint, config, prepare, runs
 from lexicon.settings import FLAGS, Config
@@ -86,7 +85,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
     arm = arms.resolve(cfg.arm)
     with machine.first_goes_first():
         splits = prepare.load_splits(cfg)
-        copies = leaks.count_leaks(splits, refuse=not cfg.resume)
+        copies = corpus.count_leaks(splits, refuse=not cfg.resume)
         cfg, data = prepare.prepare(cfg, arm, splits)
         prepare.check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)

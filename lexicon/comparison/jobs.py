@@ -20,7 +20,6 @@ from tqdm import tqdm
 from lexicon import INSTALLED, cli, corpus, hardware
 from lexicon.comparison import pairing
 from lexicon.comparison.pairing import Result
-from lexicon.corpus import leaks
 from lexicon.run import arms, checkpoint, config, prepare, runs
 from lexicon.run.arms import Arm
 from lexicon.settings import Config, method_of
@@ -76,7 +75,7 @@ class Runner:
             text = cfg.data, cfg.paras, cfg.language, cfg.hold_out
             if text not in self.splits:
                 self.splits[text] = corpus.load(*text)
-                leaks.count_leaks(self.splits[text])
+                corpus.count_leaks(self.splits[text])
             arm = arms.resolve(cfg.arm)
             cfg, data = prepare.prepare(cfg, arm, self.splits[text])
             if data.forest:

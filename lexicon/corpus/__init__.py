@@ -6,10 +6,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, compress, islice
 from pathlib import Path
 
-from lexicon.cli import hint, require
+import numpy as np
+
+from lexicon.cli import InputError, hint, require
+from lexicon.corpus import leaks
 from lexicon.corpus.downloads import WIKITEXT_FILES, read_wikipedia, read_wikitext, wikipedia_files
 from lexicon.corpus.folders import SPLITS, is_our_output, sort_folder, walk
 from lexicon.corpus.readers import read
@@ -20,6 +23,7 @@ NAMED = "demo", "wikitext", "wikipedia"  # the corpora that are no path
 PARTS = 20  # each is one part in this many
 MOST_CHARS, MOST_PARAGRAPHS = 500_000, 1000  # of one that is taken in stretches, and of one that is taken from the end
 STRETCHES = 20
+SHORT_LINE = 20  # characters. Such lines repeat in any text
 
 Source = Callable[[], Iterator[str]]  # each call reads the paragraphs anew
 
@@ -73,6 +77,16 @@ def read_demo() -> Iterator[str]:
     return filter(None, first.values())
 
 
+def demo(rule: str) -> dict[str, Source]:
+    """It also repeats passages with other line breaks, so those are left out of the held-out stretches."""
+    found = take_out(read_demo, ["valid", "test"], "demo", rule) | {"all": read_demo}
+    for name in ("valid", "test") if rule == "stretches" else ():
+        held = list(found[name]())
+        sizes = leaks.sizes_of_copies(held, lambda: leaks.fingerprints(found["train"]()))
+        found[name] = list(compress(held, sizes == 0)).__iter__
+    return found
+
+
 def wikipedia(language: str, rule: str) -> dict[str, Source]:
     """The held-out text is from the first file, so that a small --paras fetches no other."""
     first, *others = wikipedia_files(language)
@@ -87,7 +101,7 @@ def sources(data: str, language: str = "en", rule: str = "stretches") -> dict[st
         advice = f"write --data=./{data} for yours, or rename it to get ours"
         require(path.is_dir() and not any(walk(path, set(), [])), f"--data={data} is also a path here; {advice}")
     if data == "demo":
-        return {"all": read_demo}
+        return demo(rule)
     if data == "wikitext":
         return {SPLITS[split]: partial(read_wikitext, split) for split in WIKITEXT_FILES}
     if data == "wikipedia":
@@ -172,3 +186,20 @@ def load(data: str, paras: int | None = None, language: str = "en", hold_out: st
     if paras and splits["train"].paragraphs < paras:
         hint(f"--paras={paras}, but {data} has only {splits['train'].paragraphs:,} training paragraphs; using them all")
     return splits
+
+
+def count_leaks(splits: Splits, refuse: bool = True) -> dict[str, int]:
+    """For each held-out split, its paragraphs that copy the training text."""
+    both = leaks.sizes_of_copies(held_out(splits), lambda: leaks.fingerprints(splits["train"]))
+    counts = {}
+    for name, sizes in zip(("valid", "test"), np.split(both, [splits["valid"].paragraphs]), strict=True):
+        text, counts[name] = splits[name], int(np.count_nonzero(sizes))
+        found = f"{counts[name]:,} of the {text.paragraphs:,} paragraphs of the {name} split"
+        found += f" ({sizes.sum() / text.chars:.1%} of its characters) also stand in the training text, or nearly so"
+        if refuse and sizes.sum() > leaks.MOST * text.chars:
+            short = "the text's lines are only a word or two long, and such lines are bound to repeat"
+            require(text.chars > SHORT_LINE * text.paragraphs, f"{short}: {found}; put a sentence or more on each line")
+            raise InputError(f"{found}; remove the duplicates")
+        if counts[name]:
+            hint(f"warning: {found}")
+    return counts

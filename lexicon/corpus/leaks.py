@@ -13,13 +13,9 @@ from functools import cache
 import numpy as np
 import regex
 
-from lexicon.cli import InputError, hint, require
-from lexicon.corpus import Splits, Text, held_out
-
 BLOCK = 24  # letters. A large text would have most runs of 16 by chance
 COVERED = 0.6  # the least share of a near copy's letters that stand in such blocks
 MOST = 0.5  # of a text's characters may be in copies
-SHORT_LINE = 20  # characters. Such lines repeat in any text
 BATCH = 2_000_000  # held-out characters that are looked up in one pass over the training text
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # of the blocks' hash. Runs store these hashes, so it must stay
 
@@ -70,7 +66,7 @@ def hash_whole(paragraphs: list[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def fingerprints(train: Text) -> Iterator[np.ndarray]:
+def fingerprints(train: Iterable[str]) -> Iterator[np.ndarray]:
     """The hashes of the paragraphs, and of blocks that tile their letters. A short paragraph is one block."""
     for batch in batches(train, BATCH // 8):
         codes, starts, lengths = letters_of(batch)
@@ -110,20 +106,3 @@ def sizes_of_copies(paragraphs: Iterable[str], trained_on: Hashes) -> np.ndarray
     """For each paragraph, its characters if it is a copy, and else 0."""
     sizes = [are_copies(batch, trained_on) * [len(line) + 1 for line in batch] for batch in batches(paragraphs, BATCH)]
     return np.concatenate(sizes)
-
-
-def count_leaks(splits: Splits, refuse: bool = True) -> dict[str, int]:
-    """For each held-out split, its paragraphs that copy the training text."""
-    both = sizes_of_copies(held_out(splits), lambda: fingerprints(splits["train"]))
-    counts = {}
-    for name, sizes in zip(("valid", "test"), np.split(both, [splits["valid"].paragraphs]), strict=True):
-        text, counts[name] = splits[name], int(np.count_nonzero(sizes))
-        found = f"{counts[name]:,} of the {text.paragraphs:,} paragraphs of the {name} split"
-        found += f" ({sizes.sum() / text.chars:.1%} of its characters) also stand in the training text, or nearly so"
-        if refuse and sizes.sum() > MOST * text.chars:
-            short = "the text's lines are only a word or two long, and such lines are bound to repeat"
-            require(text.chars > SHORT_LINE * text.paragraphs, f"{short}: {found}; put a sentence or more on each line")
-            raise InputError(f"{found}; remove the duplicates")
-        if counts[name]:
-            hint(f"warning: {found}")
-    return counts

@@ -19,7 +19,7 @@ from lexicon.training.head import exponentiate, fast_head_loss
 from lexicon.training.word_bits import WordBits
 
 BATCH_TOKENS = 2048  # that are scored at once; a GPU takes more of our own models
-OPENING = 10_000  # the fewest characters on which a learning curve rests
+OPENING = 5000  # the fewest characters on which a learning curve rests
 STRETCH = 512  # tokens in the windows that --adapt scores between two updates
 
 Model = Any  # a GPT, or any module that turns ids into logits and has a `config.block_size`

@@ -229,6 +229,7 @@ def test_any_other_folder_is_one_text_in_order_of_name(tmp_path):
 def test_no_line_of_the_demo_leaks_into_its_held_out_text():
     lines = [line.strip() for split in paragraphs("demo").values() for line in split]
     assert len(set(lines)) == len(lines) > 3000
+    assert corpus.count_leaks(corpus.load("demo")) == {"valid": 0, "test": 0}
 
 
 def test_text_is_not_read_in_the_locales_encoding(tmp_path):

@@ -18,7 +18,7 @@ def sentences(seed, count, letters="abcdefghijklmnopqrstuvwxyzä"):
 
 def counted(train, test):
     splits = {"train": train, "valid": ["Something else altogether."], "test": test}
-    return leaks.count_leaks({name: corpus.measure(lambda own=own: iter(own)) for name, own in splits.items()})["test"]
+    return corpus.count_leaks({name: corpus.measure(lambda own=own: iter(own)) for name, own in splits.items()})["test"]
 
 
 def with_another_word(line):
@@ -78,4 +78,4 @@ def test_a_word_a_line_is_refused_with_its_real_cause(line, flags, prose):
 @pytest.mark.parametrize("code", ["mg", "mni", "ta", "en"])
 def test_the_gospels_repeat_each_other_and_still_run(code):
     splits = corpus.load(str(SHARED / "parallel" / code))
-    assert 0 < leaks.count_leaks(splits)["valid"] < 0.1 * splits["valid"].paragraphs
+    assert 0 < corpus.count_leaks(splits)["valid"] < 0.1 * splits["valid"].paragraphs

@@ -166,6 +166,17 @@ def test_todays_default_sizes_are_near_the_best_of_each_stored_grid():
         assert len(scores) >= 3 and default["valid"]["bits_per_char"] < min(scores) + 0.02, name
 
 
+def test_the_stored_check_of_small_texts_has_todays_budgets_batches_and_decays():
+    trials = [stored.result for stored in store.read(store.REAL / "tuning", store.as_json)]
+    defaults = [trial for trial in trials if trial["name"].startswith("small-") and trial["name"].endswith("-default")]
+    assert len(defaults) == 16
+    for trial in defaults:
+        cfg = origins.config_of(trial["config"])
+        today = for_size(1000 * int(trial["name"].split("-")[2]), f"--arm={cfg.arm}")
+        assert today.batch_size == cfg.batch_size and today.spend == pytest.approx(cfg.spend, rel=0.1), trial["name"]
+        assert config.for_tokens(cfg, trial["vocab_size"], trial["train_tokens"]).weight_decay == cfg.weight_decay
+
+
 def test_retuning_a_preset_regroups_no_stored_run(flags, monkeypatch):
     results = [train.main([*flags, "--steps=1", f"--arm={arm}"]) for arm in ("bpe-trained", "best-nodict")]
     results += [run.result for run in store.read(ROOT / "tests/release/0.2.0/results")]
