@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT, write_lines
+from lexicon.portable import JOIN
 
 from lexicon import compare
 from lexicon.comparison import html
@@ -55,7 +56,7 @@ def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_proce
     for place, word in enumerate(words):  # each word has its own tokens, and no other's
         if word.isalpha() and word.islower():
             for name in "bpe-trained", "portable-best", "unigram":
-                assert "".join(token for token, _ in found.arms[name].tokens_of(place)).strip() == word
+                assert "".join(token for token, _ in found.arms[name].tokens_of(place)).strip(f" {JOIN}") == word
     place = next(iter(found.passages()[0]))
     bits = [found.arms[name].bits[place] for name in ("morph", "bpe-trained")]
     assert any("{:.1f} bits, against {:.1f}.".format(*bits) in figures for figures in page.values("data-figures"))
@@ -73,7 +74,9 @@ def test_the_text_stays_text_and_the_page_loads_nothing(flags, prose, in_process
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
     assert [source[:22] for source in page.values("src")] == ["data:image/png;base64,"] * 2
     assert (
-        page.text.replace("space", "").count(HOSTILE) == 2 and "--data=<b>text" in page.text and "url(" not in page.text
+        re.sub("space|join", "", page.text).count(HOSTILE) == 2
+        and "--data=<b>text" in page.text
+        and "url(" not in page.text
     )
     assert page.values("dir") == ["ltr"] * 2
 

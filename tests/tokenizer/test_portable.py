@@ -443,7 +443,7 @@ def test_a_loader_that_would_give_other_ids_fails(run):
 
 
 def test_the_example_goes_from_a_text_file_to_a_stock_model_that_has_learned(prose):
-    done = script("examples/text_to_model.py", write_lines(Path("text.txt"), prose[:400]), "model")
+    done = script("examples/text_to_model.py", write_lines(Path("text.txt"), prose[:600]), "model")
     assert done.returncode == 0, done.stderr
     model, tokenizer = (
         auto.from_pretrained("model") for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
