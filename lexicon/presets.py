@@ -87,9 +87,12 @@ def smallness(chars: int) -> float:
     return math.sqrt(min(chars / SMALL_TEXT, 1))
 
 
-def batch_for(batch_size: int, chars: int) -> int:
+def batch_for(batch_size: int, block_size: int, chars: int) -> int:
     """A run on a small text is short, and would otherwise have too few steps."""
-    return max(round(batch_size * smallness(chars)), 2)
+    if chars >= SMALL_TEXT:
+        return batch_size
+    as_small = SMALL["batch_size"] * SMALL["block_size"] / block_size  # the windows that hold as many tokens
+    return max(round(min(batch_size, as_small) * smallness(chars)), 2)
 
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float | None, passes: float = 1, alphabet: int = 0) -> int:

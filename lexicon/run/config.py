@@ -121,7 +121,8 @@ def for_text(cfg: Config, text: Text) -> Config:
         return cfg
     chars = text.chars
     cfg, most = within_reach(cfg, chars)
-    if cfg.by("batch_size") != "flag" and (size := presets.batch_for(cfg.batch_size, chars)) != cfg.batch_size:
+    size = presets.batch_for(cfg.batch_size, cfg.block_size, chars)
+    if cfg.by("batch_size") != "flag" and size != cfg.batch_size:
         cfg = cfg.with_values("text", batch_size=size)
     if cfg.by("vocab") == "text":
         sizes, n_tokens = sizes_of(cfg), math.ceil(chars / presets.CHARS_PER_TOKEN)

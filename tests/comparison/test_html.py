@@ -73,11 +73,8 @@ def test_the_text_stays_text_and_the_page_loads_nothing(flags, prose, in_process
     page = Page()
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
     assert [source[:22] for source in page.values("src")] == ["data:image/png;base64,"] * 2
-    assert (
-        re.sub("space|join", "", page.text).count(HOSTILE) == 2
-        and "--data=<b>text" in page.text
-        and "url(" not in page.text
-    )
+    assert re.sub("space|join", "", page.text).count(HOSTILE) == 2
+    assert "--data=<b>text" in page.text and "url(" not in page.text
     assert page.values("dir") == ["ltr"] * 2
 
 

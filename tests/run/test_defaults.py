@@ -54,6 +54,10 @@ def test_a_small_text_gets_the_same_run_from_any_budget_that_it_cannot_use_and_s
     assert for_size(chars, "--spend=25").budget == 25
 
 
+def test_a_small_text_gets_small_batches_at_large_too():
+    assert [for_size(chars, "--preset=large").batch_tokens for chars in (100_000, 1_000_000)] == [1024, 16384]
+
+
 def test_a_run_that_stops_short_says_so_and_resumes_to_the_same_end(prose, monkeypatch, capsys):
     argv = [f"--data={write_lines(Path('a.txt'), prose[:50])}", "--preset=small", "--arm=bpe-trained", "--dtype=fp32"]
     result = train.main([*argv, "--out=whole"])
