@@ -24,7 +24,7 @@ CONTROLS = [  # (first arm, second arm, what their difference is)
     ("unigram", BASELINE, "pieces learned from the text alone, against BPE"),
     ("morfessor", BASELINE, "morphs learned from the text alone, against BPE"),
 ]
-RARE = "under 100 times"  # how often a word is seen in training, as lexicon/parts.py names it
+RARE = "under 100 times"  # how often a word is seen in training, as WordBits names it
 PPMD = re.compile(r"^(.+), pyppmd .*\s+--- ([\d,]+) paragraphs ---\n(?:.*valid.*\n)+.* test bits/char (\S+)", re.M)
 
 Cells = list[str]

@@ -279,7 +279,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Lock the run's folder. Then load its checkpoint, or write the first."""
     meta = describe(cfg, arm, data, code) | {"tokenizer": data.tokenizer.to_json(), "began_in": str(Path.cwd())}
-    meta |= {"own_model": bool(arm.file and arm.file.model), "optimizers": list(optimizers)}
+    meta |= {"own_model": bool(arm.model_file), "optimizers": list(optimizers)}
     with ExitStack() as stack:
         folder = Path()
         if machine.rank == 0:

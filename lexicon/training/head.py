@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lexicon.model import product_dtype
 
@@ -46,15 +45,19 @@ class HeadLoss(torch.autograd.Function):
                 grad_table.addmm_(grad.T, x * scale)
             else:  # multiply in low precision, but sum in full
                 grad_table += grad.T @ (x * scale)
-        n_real = (targets >= 0).sum().clamp(min=1)
-        ctx.save_for_backward(torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size], n_real)
-        return loss / n_real
+        ctx.save_for_backward(h, table, targets, torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size])
+        return loss / (targets >= 0).sum().clamp(min=1)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
-        grad_h, grad_table, n_real = ctx.saved_tensors
-        return grad / n_real * grad_h, grad / n_real * grad_table, None, None
+        h, table, targets, grad_h, grad_table = ctx.saved_tensors
+        real = targets >= 0
+        if torch.is_grad_enabled():  # for a second derivative, to which the saved gradients would be constants
+            p = (h @ table.T).softmax(-1)
+            grad_logits = (p - (targets[:, None] == torch.arange(len(table), device=h.device)).to(p)) * real[:, None]
+            grad_h, grad_table = grad_logits @ table, grad_logits.T @ h
+        scale = grad / real.sum().clamp(min=1)
+        return scale * grad_h, scale * grad_table, None, None
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
