@@ -302,12 +302,12 @@ def test_an_analyser_links_the_words_that_it_knows_and_no_others(language, sourc
 
 def test_a_language_needs_no_flag_but_its_code_and_the_log_names_the_source(flags, capsys, monkeypatch):
     write_lines(
-        Path("fi.txt"), [" ".join(random.Random(i).choices(" ".join(FINNISH).split(), k=12)) for i in range(100)]
+        Path("fi.txt"), [" ".join(random.Random(i).choices(" ".join(FINNISH).split(), k=40)) for i in range(100)]
     )
     argv = [*flags, "--data=fi.txt", "--arm=morph", "--steps=1"]
     train.main([*argv, "--language=fi"])
     out, err = capsys.readouterr()
-    assert "dictionary: simplemma covers 9" in out and "--source=voikko" in err and "knows only" not in err
+    assert "dictionary: simplemma covers 9" in out and "--source=voikko" in err and "warning" not in err
     train.main(argv)
     assert "give the text's own --language" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "pymorphy3", None)
