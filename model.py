@@ -1,7 +1,7 @@
 """A GPT, and an embedding table in which `walked` is E_walk + d_past + U_past (V_past^T E_walk).
 
 FactoredEmbedding.from_vocab(tokens, forest, dim=64) also shares spelling, case and spaces, and scores best.
-Read the GPT and the affine table first. After them come the factored table, linking tokens to their roots, and kernels.
+Read the GPT, its copy head and the affine table first. Then come the factored table, links to roots, and kernels.
 
 This file needs only torch. To use it on its own:
 
@@ -55,6 +55,9 @@ class GPTConfig:
     n_embd: int = 384
     block_size: int = 512
     trunk: str = "gpt2"  # or modern
+    copy: int = 0  # how many earlier tokens the copy head sees; 0 for no copy head
+    dropout: float = 0.0  # of the input, and of what each block adds to it
+    table_dropout: float = 0.0  # of a factored table's parts, or of any other table's entries
 
     @property
     def n_hidden(self) -> int:
@@ -71,7 +74,7 @@ class GPT(nn.Module):
             raise ValueError(f"n_embd must be the embedding's width, {embedding.embedding_dim}, and divide by n_head")
         self.config = config
         self.embedding = embedding
-        self.head_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = head_loss  # a trainer may put in a faster one
+        self.cross_entropy: Callable[..., tuple[Tensor, Tensor]] = cross_entropy  # a trainer may put in a faster one
         self.norm: nn.Module
         if config.trunk == "gpt2":
             self.position = nn.Parameter(STD * torch.randn(config.block_size, config.n_embd))
@@ -82,11 +85,15 @@ class GPT(nn.Module):
             self.norm = nn.RMSNorm(config.n_embd, EPSILON)
         else:
             raise ValueError(f"unknown trunk {config.trunk!r}; choose gpt2 or modern")
+        self.copy_head = CopyHead(config.n_embd, config.copy) if config.copy else None
 
     def table(self) -> Tensor:
-        if isinstance(self.embedding, ComputedEmbedding):
-            return self.embedding.table()
-        return self.embedding.weight  # [V, d]
+        """[V, d]. What dropout leaves out of it is missing from the input and the head alike."""
+        dropout = self.config.table_dropout if self.training else 0.0
+        if dropout and isinstance(self.embedding, FactoredEmbedding):
+            return self.embedding.table(dropout)
+        table = self.embedding.table() if isinstance(self.embedding, ComputedEmbedding) else self.embedding.weight
+        return drop(table, dropout)
 
     def hidden(self, ids: Tensor, table: Tensor) -> Tensor:
         length = ids.shape[1]
@@ -95,19 +102,36 @@ class GPT(nn.Module):
         x = F.embedding(ids, table)  # [B, T, d]
         if self.config.trunk == "gpt2":
             x = x + self.position[:length]
-        return self.norm(self.blocks(x))
+        return self.norm(self.blocks(drop(x, self.config.dropout * self.training)))
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
         """The logits [B, T, V], or with `targets` the mean loss in nats. A negative target is padding, and is left out.
 
-        Pass `table` to share it between calls.
+        The logits are the usual head's; `probabilities` adds the copy head. Pass `table` to share it between calls.
         """
         if table is None:
             table = self.table()
         h = self.hidden(ids, table)
         if targets is None:
             return h @ table.T
-        return self.head_loss(h.flatten(0, 1), table, targets.flatten())  # the cross-entropy of those logits
+        return self.head_loss(h, table, targets)
+
+    def head_loss(self, h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+        """The usual head's loss, plus the copy head's. That one does not reach the logits, so they stay a whole model."""
+        loss, nats = self.cross_entropy(h.flatten(0, -2), table, targets.flatten())
+        if self.copy_head is None:
+            return loss
+        length = min(targets.shape[-1], self.config.block_size)
+        h, targets, nats = (x.unfold(0, length, length) for x in (h.flatten(0, -2), targets.flatten(), nats))
+        mixed = self.copy_head.nats(h.mT, targets, nats)
+        return loss + (mixed * (targets >= 0)).sum() / (targets >= 0).sum().clamp(min=1)
+
+    def probabilities(self, ids: Tensor) -> Tensor:
+        """[B, T, V] of each next token, from both heads."""
+        usual = self(ids).softmax(-1)
+        if self.copy_head is None:
+            return usual
+        return self.copy_head.probabilities(self.hidden(ids, self.table()), ids.roll(-1, 1), usual)
 
     def fold(self) -> "GPT":
         """A copy that gives the same logits from a plain nn.Embedding."""
@@ -116,10 +140,10 @@ class GPT(nn.Module):
         return copy.deepcopy(self)
 
 
-def head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
-    """The mean cross-entropy of `h @ table.T`, over the targets that are not negative."""
-    total = F.cross_entropy(h @ table.T, targets.clamp(min=-1), ignore_index=-1, reduction="sum")
-    return total / (targets >= 0).sum().clamp(min=1)
+def cross_entropy(h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `h @ table.T`: the mean over the targets that are not negative, and each target's own, without a gradient."""
+    nats = F.cross_entropy(h @ table.T, targets.clamp(min=-1), ignore_index=-1, reduction="none")
+    return nats.sum() / (targets >= 0).sum().clamp(min=1), nats.detach()
 
 
 class Block(nn.Module):
@@ -128,7 +152,7 @@ class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         d = config.n_embd
-        self.n_head = config.n_head
+        self.n_head, self.dropout = config.n_head, config.dropout
         self.attn_norm = nn.LayerNorm(d)
         self.qkv = nn.Linear(d, 3 * d)
         self.attn_out = nn.Linear(d, d)
@@ -142,8 +166,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        x = x + self.attn_out(attend(q, k, v))
-        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
+        x = x + drop(self.attn_out(attend(q, k, v)), self.dropout * self.training)
+        return x + drop(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.dropout * self.training)
 
 
 class ModernBlock(nn.Module):
@@ -152,7 +176,7 @@ class ModernBlock(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         d = config.n_embd
-        self.n_head = config.n_head
+        self.n_head, self.dropout = config.n_head, config.dropout
         self.attn_norm = nn.RMSNorm(d, EPSILON)
         self.qkv = nn.Linear(d, 3 * d, bias=False)
         self.q_norm = nn.RMSNorm(d // config.n_head, EPSILON)
@@ -170,9 +194,9 @@ class ModernBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
         q, k = rotate(self.q_norm(q.to(x.dtype))), rotate(self.k_norm(k.to(x.dtype)))  # autocast leaves them in bf16
-        x = x + self.attn_out(attend(q, k, v))
+        x = x + drop(self.attn_out(attend(q, k, v)), self.dropout * self.training)
         h = self.mlp_norm(x).to(product_dtype(x))  # or autocast would convert it twice
-        return x + self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h))
+        return x + drop(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)), self.dropout * self.training)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -182,6 +206,85 @@ def rotate(x: Tensor) -> Tensor:
     angles = torch.arange(length, device=x.device)[:, None, None] * speeds  # [T, 1, n / 2]
     cos, sin = (part.to(x.dtype).expand(-1, n_head, -1) for part in (angles.cos(), angles.sin()))  # broadcasts are slow
     return torch.addcmul(x * torch.cat([cos, cos], -1), x.roll(half, -1), torch.cat([-sin, sin], -1))
+
+
+# ---- The copy head ----
+
+
+class CopyHead(nn.Module):
+    """A pointer: each earlier place votes for the token that followed it (Merity et al., 2016; Grave et al., 2017).
+
+    A place shares out its trust by a softmax over the earlier places and itself. Its own share goes to the usual head.
+    In all methods `h` is the GPT's last states [B, T, d], and `targets` the token that follows each [B, T].
+    """
+
+    WIDTH = 32  # of a query and a key
+    MATCH = 4  # the longest run of equal tokens that is told from shorter ones
+
+    def __init__(self, dim: int, memory: int) -> None:
+        super().__init__()
+        self.memory = memory  # a trainer may shorten it, so it is stored with the weights
+        self.ask = nn.Linear(dim, self.WIDTH + 2 + self.MATCH + 1)  # a query, the gate, the slope, and the bonuses
+        self.offer = nn.Linear(dim, 2 * self.WIDTH, bias=False)  # two keys: for the state before a token, and after it
+        with torch.no_grad():  # at first, a place trusts near ones that are like it
+            alike = torch.randn(self.WIDTH, dim) * 0.5 * dim**-0.5
+            self.ask.weight.zero_()[: self.WIDTH] = self.offer.weight.zero_()[: self.WIDTH] = alike
+            self.ask.bias.copy_(torch.tensor([0.0] * self.WIDTH + [4.0, -0.7, *range(self.MATCH + 1)]))
+
+    def forward(self, h: Tensor, targets: Tensor, first: int = 0) -> Tensor:
+        """[B, T - first, T]: the score that each place from `first` on gives to each place. Its own is the gate."""
+        asked = self.ask(h[:, first:])
+        query, gate, slope, bonuses = asked.split([self.WIDTH, 1, 1, self.MATCH + 1], -1)
+        before, after = self.offer(h).chunk(2, -1)
+        alike = query * self.WIDTH**-0.5 @ (before + after.roll(-1, 1)).mT
+        distance = distances(first, h.shape[1], h.device)
+        earlier = bonuses.to(h.dtype).gather(-1, self.matches(targets, first)) + alike
+        earlier = earlier.addcmul(slope.to(h.dtype), distance.clamp(min=1).log().to(h.dtype))
+        return torch.where(distance == 0, gate.to(h.dtype), earlier)
+
+    def matches(self, targets: Tensor, first: int) -> Tensor:
+        """[B, T - first, T]: how many of the last tokens before two places are equal, up to MATCH."""
+        n, tokens = self.MATCH, targets[:, :-1].int()
+        mine, theirs = F.pad(tokens, (n, 0), value=-1)[:, first:], F.pad(tokens, (n, 0), value=-2)
+        equal = (mine[:, :, None] == theirs[:, None]).view(torch.uint8)
+        rows, columns = targets.shape[1] - first, targets.shape[1]
+        length = equal[:, :rows, :columns]
+        for i in range(1, n):  # from the earliest token on: one that differs starts the count again
+            length = (length + 1) * equal[:, i : i + rows, i : i + columns]
+        return length.long()
+
+    def shares(self, scores: Tensor) -> Tensor:
+        distance = distances(scores.shape[2] - scores.shape[1], scores.shape[2], scores.device)
+        unseen = torch.where((distance < 0) | (distance > self.memory), -math.inf, 0).to(scores.dtype)
+        return (scores + unseen).softmax(-1)
+
+    def nats(self, h: Tensor, targets: Tensor, usual: Tensor) -> Tensor:
+        """-ln p of the last targets, given the usual head's own nats for those."""
+        first = h.shape[1] - usual.shape[1]
+        shares = self.shares(self(h, targets, first))
+        right = (targets[:, first:, None].int() == targets[:, None].int()).view(torch.uint8).tril(first - 1)
+        copied = (shares * right.to(shares.dtype)).sum(-1)
+        own = shares.diagonal(first, 1, 2)
+        return -torch.logaddexp((copied + 1e-30).log(), (own + 1e-30).log() - usual)
+
+    def probabilities(self, h: Tensor, targets: Tensor, usual: Tensor) -> Tensor:
+        """Of every token at the last places, given the usual head's. The very last target may be any token."""
+        first = h.shape[1] - usual.shape[1]
+        shares = self.shares(self(h, targets, first))
+        own = shares.diagonal(first, 1, 2)[..., None]
+        return (own * usual).scatter_add(-1, targets[:, None].expand_as(shares), shares.tril(first - 1))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.memory)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.memory = round(state.item())
+
+
+def distances(first: int, length: int, device: torch.device) -> Tensor:
+    """[length - first, length]: how far back each place is from those from `first` on."""
+    places = torch.arange(length, dtype=torch.float32, device=device)
+    return places[first:, None] - places
 
 
 # ---- The affine table ----
@@ -387,11 +490,13 @@ class FactoredEmbedding(ComputedEmbedding):
     token's own. A step moves them all, so they want a third of a free table's learning rate.
     """
 
-    def table(self) -> Tensor:
+    def table(self, dropout: float = 0.0) -> Tensor:
+        """`dropout` leaves out that share of the parts, each for all the tokens that have it."""
         index = self.layout.beside(self.E)
+        parts = self.E * drop(self.E.new_ones(len(self.E), 1), dropout) if dropout else self.E
         bags = index["bags.columns"], index["bags.starts"], index["bags.weights"]
         transposed = index["transposed.columns"], index["transposed.starts"], index["transposed.weights"]
-        x = BagSum.apply(self.E, *bags, *transposed).to(product_dtype(self.E))  # [V, d] the sum of each token's parts
+        x = BagSum.apply(parts, *bags, *transposed).to(product_dtype(self.E))  # [V, d] the sum of each token's parts
         inner = (x @ self.V.T).mul_(index["applies"].to(x.dtype))  # [V, 3 * rank], 0 for an operator that it lacks
         return torch.addmm(x, inner, self.U).to(self.E.dtype)  # x + inner @ U
 
@@ -647,6 +752,15 @@ def product_dtype(x: Tensor) -> torch.dtype:
     """The precision in which autocast would multiply `x`."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
+
+
+def drop(x: Tensor, share: float) -> Tensor:
+    """Dropout. On a CPU, torch's own spends most of its time drawing, so here one number of 64 bits serves four entries."""
+    if not share or not x.is_cpu or x.numel() % 4 or torch.compiler.is_compiling():
+        return F.dropout(x, share) if share else x
+    draws = torch.empty(x.numel() // 4, dtype=torch.long).random_(-(2**63), None).view(torch.int16).view(x.shape)
+    kept = (draws >= round(2**16 * share) - 2**15).view(torch.uint8)  # which converts faster than bool
+    return x * kept.to(x.dtype).div_(1 - share)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

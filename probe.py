@@ -47,7 +47,7 @@ def log_probabilities(
                 nats = torch.zeros(len(batch), dtype=torch.double)
                 for start, first, stop in scoring.windows(length, model.config.block_size):
                     scored = (torch.arange(start, stop, device=machine.device) >= first).expand(len(batch), -1)
-                    losses = scoring.nats_of(model, ids[:, start : stop + 1], scored)
+                    losses = scoring.read(model, ids[:, start : stop + 1], scored).nats
                     nats += losses.view(len(batch), -1).cpu().double().sum(1)
                 found.update(zip(batch, (-nats).tolist(), strict=True))
                 bar.update(len(batch))

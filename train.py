@@ -1,7 +1,7 @@
 """Train one arm, and print its bits per character on the test split.
 
+    python train.py --preset=auto --data=PATH --minutes=10           # the best model that this text and time allow
     python train.py --arm=portable-best --data=demo                  # seconds, no download
-    python train.py --arm=portable-best --preset=small --data=PATH   # the recommended model: minutes on two cores
     python train.py --arm=affine --paras=10000                       # the original study's size
     torchrun --nproc-per-node=8 train.py --arm=affine                # the same batches, on eight GPUs
 
@@ -10,7 +10,9 @@ The defaults are the study's. A preset replaces some, then some follow the text,
 
 import json
 import math
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,10 +22,10 @@ from tqdm import tqdm
 from lexicon import cli, corpus, hardware
 from lexicon.cli import require
 from lexicon.hardware import Machine
-from lexicon.run import arms, checkpoint, config, prepare, runs
+from lexicon.run import arms, checkpoint, config, prepare, runs, timing
 from lexicon.settings import FLAGS, Config
 from lexicon.tokenizer.dataset import Data
-from lexicon.training import arm_checks, flops, optim, scoring
+from lexicon.training import arm_checks, calibration, compressor, flops, optim, scoring
 from lexicon.training.batches import Batches
 from lexicon.training.step import make_step
 from lexicon.training.word_bits import WordBits
@@ -31,8 +33,8 @@ from lexicon.training.word_bits import WordBits
 # A constant that you edit counts as its flag, and so does one that you add. lexicon/settings.py declares every flag.
 # what to train, and on what
 arm = "affine"  # or portable-best, bpe-trained, your own .py file, ...
-preset = "study"  # or cpu, small, large, tiny
-data = "wikitext"  # or demo, wikipedia, a file, a folder
+preset = "study"  # or auto, cpu, small, large, tiny
+data = "wikitext"  # or demo, shakespeare, wikipedia, a file, a folder
 paras = None  # the first N paragraphs
 seed = 0
 language = "en"
@@ -77,20 +79,24 @@ out = ""
 resume = False
 
 CODE = runs.Code(__file__)
+BESIDE = {"stock_bits_per_char": "without the copy head", "ppmd_bits_per_char": "the compressor PPMd"}
 SLOW_FLOPS = 2e14  # about half an hour on two CPU cores
 
 
 def train(cfg: Config, machine: Machine) -> dict[str, Any]:
     # The text, its dictionary and tokens, and the model.
-    arm = arms.resolve(cfg.arm)
+    began, arm = time.monotonic(), arms.resolve(cfg.arm)
     with machine.first_goes_first():
         splits = prepare.load_splits(cfg)
         copies = corpus.count_leaks(splits, refuse=not cfg.resume)
+    if cfg.minutes and not cfg.resume:
+        cfg = timing.within_minutes(partial(config.at_budget, cfg), arm, splits, machine, began)
+    with machine.first_goes_first():
         cfg, data = prepare.prepare(cfg, arm, splits)
         prepare.check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)
     scoring.check_causal(model, machine)
-    if cfg.negatives and arm.model_file and not arm_checks.calls_head_loss(model):
+    if (cfg.negatives or cfg.copy) and arm.model_file and not arm_checks.calls_head_loss(model):
         cli.hint("this model computes its own loss, with the full softmax; give its baseline --negatives=0")
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
     n_steps = flops.count_steps(cfg, n_tokens, flops.step_flops(model, cfg))
@@ -111,11 +117,16 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         figure = f"bits/char {test['bits_per_char']:.4f}"
         if cfg.schedule == "constant":
             figure = f"best {figure} @ step {run.progress.best_step}"
-        run.log(f"  seed {cfg.seed} {cfg.arm:<10} {figure}")
+        beside = {"stock_bits_per_char": test["stock_bits_per_char"]} if cfg.copy else {}
+        if cfg.preset == "auto":
+            beside["ppmd_bits_per_char"] = compressor.score(splits)
+        others = [f"{BESIDE[key]} {value:.4f}" for key, value in beside.items()]
+        run.log(f"  seed {cfg.seed} {cfg.arm:<10} {figure}" + (f"  ({'; '.join(others)})" if others else ""))
         run.keep_word_bits(machine.sum(word_bits.by_word.tolist()))
         figures = {
             "bits_per_char": test["bits_per_char"],
             "bits_per_byte": test["bits_per_byte"],
+            **beside,
             "test": test,
             "test_parts": word_bits.totals(machine),
             "paragraphs": splits["train"].paragraphs,
@@ -163,13 +174,23 @@ def loop(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Machine,
                     arm_checks.require_steady(model, batches, progress.step, model_file)
                 scores = {"valid_opening": scoring.total_bits(model, glimpse, separator, machine) / glimpse_chars}
                 if last or cfg.schedule == "constant":
-                    valid = scoring.score(model, data.streams["valid"], separator, data.splits["valid"], machine)
-                    require(math.isfinite(valid["bits"]), runs.diverged(progress.step))
-                    run.log(f"  step {progress.step:>6}  valid bits/char {valid['bits_per_char']:.4f}")
-                    scores["valid"] = valid["bits_per_char"]
-                    progress.done = run.keep_if_best(valid) >= cfg.patience or last
+                    scores["valid"], since_best = validate(run, cfg, data, machine)
+                    progress.done = since_best >= cfg.patience or last
                 run.record(flops=cost * progress.step, loss=nats, **scores)
             run.save(every=0 if progress.done else cfg.save_every)
+
+
+def validate(run: runs.Run, cfg: Config, data: Data, machine: Machine) -> tuple[float, int]:
+    """The validation score of the model as it would be kept, and how many such scores there have been since the best."""
+    model, step, chosen = optim.averaged(run.model, run.optimizers), run.progress.step, {}
+    tokens, separator = data.streams["valid"], data.tokenizer.separator
+    if cfg.calibrate:
+        chosen = calibration.calibrate(model, tokens, separator, machine, choose_memory=cfg.by("copy") != "flag")
+        run.log("  the validation split chose: " + ", ".join(f"{name} {value:.4g}" for name, value in chosen.items()))
+    valid = scoring.score(model, tokens, separator, data.splits["valid"], machine)
+    require(math.isfinite(valid["bits"]), runs.diverged(step))
+    run.log(f"  step {step:>6}  valid bits/char {valid['bits_per_char']:.4f}")
+    return valid["bits_per_char"], run.keep_if_best(model, valid, chosen)
 
 
 def log_start(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Machine) -> None:
@@ -179,6 +200,8 @@ def log_start(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Mac
     run.log(describe_table(run.model, cfg))
     if from_text := [f"--{name}={getattr(cfg, name)}" for name, by in cfg.chosen_by.items() if by == "text"]:
         run.log(f"  for this text: {' '.join(from_text)}")
+    if cfg.minutes:
+        run.log(f"  --tflops={cfg.tflops:g} in place of --minutes={cfg.minutes:g} repeats this run")
     if cfg.by("spend") == "text":
         run.log(f"  {prepare.describe_stop(cfg, data)}")
     if cfg.schedule != "constant":

@@ -12,6 +12,7 @@ from importlib.metadata import version
 
 from lexicon import cli, corpus
 from lexicon.flags import read_options
+from lexicon.training import compressor
 
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
@@ -23,18 +24,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = read_options(globals(), argv)
     valid = all(order.isdecimal() and 2 <= int(order) <= 64 for order in cfg.orders.split(","))
     cli.require(valid and 0 < cfg.megabytes < 4096, "--orders takes numbers from 2 to 64, and --megabytes up to 4095")
-    import pyppmd
-
     splits = corpus.load(cfg.data, cfg.paras)
-    raw = {name: "".join(paragraph + "\n" for paragraph in text).encode() for name, text in splits.items()}
+    raw = {name: compressor.ending(text, text.bytes) for name, text in splits.items()}
 
     @cache
-    def size(split: str, variant: str, order: int) -> int:
-        text = raw["train"] + raw.get(split, b"")
-        return len(pyppmd.compress(text, max_order=order, mem_size=cfg.megabytes << 20, variant=variant))
-
     def score(split: str, variant: str, order: int) -> float:
-        return 8 * (size(split, variant, order) - size("", variant, order)) / splits[split].chars
+        return compressor.bits_after(raw["train"], raw[split], variant, order, cfg.megabytes) / splits[split].chars
 
     print(f"{cfg.data}, pyppmd {version('pyppmd')}, {cfg.megabytes} MB")
     print(f"\n--- {splits['train'].paragraphs:,} paragraphs ---")

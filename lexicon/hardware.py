@@ -63,7 +63,7 @@ class Machine:
     def worth_compiling(self, flops: float) -> bool:
         return flops / self.world > COMPILE_FLOPS and has_triton(self.device)
 
-    def wrap(self, model: torch.nn.Module, compiled: bool, accumulates: bool) -> Callable[..., torch.Tensor]:
+    def wrap(self, model: torch.nn.Module, compiled: bool, graphs: bool) -> Callable[..., torch.Tensor]:
         """The model's forward pass for training: shared among the ranks, and compiled if asked."""
         keep_freed_memory()
         if self.world > 1:
@@ -72,7 +72,7 @@ class Machine:
             return model
         cuda = self.device.type == "cuda"
         require(not cuda or has_triton(self.device), "--compile needs Triton, and a GPU from Volta on")
-        graphs = cuda and self.world == 1 and not accumulates  # a CUDA graph reuses its output buffers
+        graphs = graphs and cuda and self.world == 1  # a graph reuses its output, so it must run once a step
         return torch.compile(model, mode="reduce-overhead" if graphs else None, dynamic=False)
 
     def describe(self) -> dict[str, Any]:

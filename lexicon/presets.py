@@ -17,23 +17,26 @@ SMALL |= dict(decay_gains=False, batch_size=16, windows="passes", schedule="trap
 LARGE = SMALL | dict(n_layer=8, n_head=6, n_embd=384, block_size=512, vocab=32000, rank=32, batch_size=32)
 LARGE |= dict(lr=0.01, table_lr=0.015, muon_lr=0.01, weight_decay=0.02, tflops=20000.0, negatives=0)
 
+AUTO = SMALL | dict(copy=4096, calibrate=True, repeat_decay=0.0)  # auto.py has the rest
+AUTO_ON_A_GPU = AUTO | dict(tflops=2000.0, negatives=0)
+
 CPU: Values = dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03)
 
 TINY: Values = dict(n_layer=1, n_head=2, n_embd=64, block_size=64, batch_size=16, vocab=2000, rank=8, steps=200)
 TINY |= dict(lr=5e-3, table_lr=0.04, warmup=10, eval_every=50)
 
-PRESETS: dict[str, Values] = {"study": {}, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": TINY}
+PRESETS: dict[str, Values] = {"auto": AUTO, "study": {}, "small": SMALL, "large": LARGE, "cpu": CPU, "tiny": TINY}
 TRIED_ON_THE_DEMO = "bpe-trained", "best"  # the arms that have had trials there, at tiny
 
 
-def values(preset: str, tflops: float | None = None) -> Values:
+def values(preset: str, tflops: float | None = None, on_a_gpu: bool = False) -> Values:
     """With 16 times its budget, `small` is twice as wide and twice as deep."""
     require(preset in PRESETS, f"unknown --preset={preset}; choose from {', '.join(PRESETS)}")
     if preset == "small" and tflops and SMALL["tflops"] < tflops < math.inf:
         n_head = round(SMALL["n_head"] * (tflops / SMALL["tflops"]) ** 0.25)
         if n_head > SMALL["n_head"]:  # the context doubles, and a step keeps its 2,048 tokens
             return SMALL | dict(n_head=n_head, n_embd=32 * n_head, n_layer=2 * n_head, block_size=256, batch_size=8)
-    return PRESETS[preset]
+    return AUTO_ON_A_GPU if preset == "auto" and on_a_gpu else PRESETS[preset]
 
 
 def read_tuned() -> dict[tuple[str, str], Values]:

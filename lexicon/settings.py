@@ -32,8 +32,8 @@ class Config:
 
     # What to train, and on what.
     arm: str = flag("affine", "portable-best, which we recommend, or another arm; or your .py file or tokenizer.json")
-    preset: str = flag("study", "study, cpu, small, large or tiny; --data=demo implies tiny")
-    data: str = flag("wikitext", "demo, wikitext, wikipedia, a file or a folder", role=INPUT)
+    preset: str = flag("study", "auto for the best model; study, cpu, small, large or tiny; --data=demo implies tiny")
+    data: str = flag("wikitext", "demo, shakespeare, wikitext, wikipedia, a file or a folder", role=INPUT)
     paras: int | None = flag(None, "use the first N training paragraphs; by default all", role=INPUT)
     hold_out: str = flag("stretches", "of a text without splits", role=INPUT, choices=("stretches", "end"), older="end")
     seed: int = flag(0, "of the initial weights, the batches and a null's shuffle", least=0)
@@ -49,6 +49,10 @@ class Config:
     n_head: int = flag(6, "attention heads")
     n_embd: int = flag(384, "width")
     block_size: int = flag(512, "context, in tokens")
+    copy: int = flag(0, "how many earlier tokens the copy head sees; 0 for no copy head", least=0, below=2**15 + 1)
+    dropout: float = flag(0.0, "of the input, and of what each block adds to it", least=0, below=0.9)
+    table_dropout: float = flag(0.0, "of the shared table's parts, or of another table's entries", least=0, below=0.9)
+    calibrate: bool = flag(False, "fit a temperature, and the copy head's trust, on the validation split")
 
     # The optimiser.
     batch_size: int = flag(24, "windows a step, over all processes")
@@ -62,6 +66,8 @@ class Config:
     repeat_decay: float = flag(0.0, "more weight decay for each pass over the text, up to 0.5 more", least=0)
     decay_gains: bool = flag(True, "whether the decay also falls on the norms' gains and on biases")
     grad_clip: float = flag(1.0, "the gradient's largest norm; 0 for no limit", least=0)
+    final_lr: float = flag(0.0, "trapezoid: the share of its peak at which the rate ends", least=0, below=1)
+    average: float = flag(0.0, "score a moving average of the weights, over this share of the run", least=0, below=1)
     negatives: int = flag(0, "most steps take the softmax over a sample of this many tokens; 0 takes all", least=0)
 
     # The length: --steps, or else --tflops, or else --passes.
@@ -69,7 +75,8 @@ class Config:
     steps: int | None = flag(None, "updates")
     tflops: float | None = flag(None, "a budget for the trunk, the head and building the table")
     passes: float | None = flag(2.0, "over the arm's own tokens; constant ignores this")
-    spend: float | None = flag(None, "TFLOPs in place of that length; on a small text, small and large choose it")
+    spend: float | None = flag(None, "TFLOPs in place of that length; on a small text, the preset may choose it")
+    minutes: float | None = flag(None, "wall time for the whole command, which chooses --tflops", role=PLACE)
     warmup: int = flag(200, "constant: warm-up steps", least=0)
     eval_every: int = flag(250, "constant: steps between scores")
     patience: int = flag(5, "constant: stop after this many scores with no gain")

@@ -6,6 +6,7 @@ from conftest import MODERN, build, interrupted
 from torch.testing import assert_close
 
 from lexicon import evaluate, sample, tokenize_words, train
+from lexicon.training import graphs
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
@@ -33,6 +34,26 @@ def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, recipe,
     assert float(capsys.readouterr().out.split()[-3]) == pytest.approx(on_gpu, abs=2e-4)
     sample.main(["run", "--prompt=The", "--tokens=5"])
     assert capsys.readouterr().out.startswith("The")
+
+
+@cuda
+@pytest.mark.parametrize("more", ["--dtype=fp32", "--dtype=auto", "--dtype=auto --compile=true", "--micro_batch=2"])
+@pytest.mark.parametrize("arm", ["portable-best", "bpe-trained"])
+def test_auto_as_a_graph_scores_like_a_cpu_run_and_resumes(flags, arm, more, monkeypatch):
+    argv = [*flags, "--preset=auto", f"--arm={arm}", "--steps=40", "--dropout=0", "--table_dropout=0"]
+    on_cpu = train.main(argv)["bits_per_char"]
+    argv += ["--device=cuda", *more.split()]
+    assert train.main(argv)["bits_per_char"] == pytest.approx(on_cpu, abs=0.02)
+    interrupted(monkeypatch, 20, [*argv, "--out=run"])
+    assert train.main([*argv, "--out=run", "--resume"])["bits_per_char"] == pytest.approx(on_cpu, abs=0.02)
+
+
+@cuda
+def test_a_graph_draws_the_noise_of_each_step(flags, monkeypatch):
+    argv = [*flags, "--preset=auto", "--steps=40", "--dropout=0.3", "--table_dropout=0.3", "--device=cuda"]
+    recorded = train.main(argv)["bits_per_char"]
+    monkeypatch.setattr(graphs, "can_record", lambda *_: False)
+    assert train.main(argv)["bits_per_char"] == pytest.approx(recorded, abs=1e-3)
 
 
 DEVICES = [pytest.param("cuda", marks=cuda), pytest.param("mps", marks=mps)]

@@ -13,11 +13,11 @@ import numpy as np
 
 from lexicon.cli import InputError, hint, require
 from lexicon.corpus import leaks
-from lexicon.corpus.downloads import WIKITEXT_FILES, read_wikipedia, read_wikitext, wikipedia_files
+from lexicon.corpus.downloads import WIKITEXT_FILES, fetch_shakespeare, read_wikipedia, read_wikitext, wikipedia_files
 from lexicon.corpus.folders import SPLITS, is_our_output, sort_folder, walk
 from lexicon.corpus.readers import read
 
-NAMED = "demo", "wikitext", "wikipedia"  # the corpora that are no path
+NAMED = "demo", "shakespeare", "wikitext", "wikipedia"  # the corpora that are no path
 
 # Where a corpus does not bring a validation or a test split, one is held out.
 PARTS = 20  # each is one part in this many
@@ -87,6 +87,18 @@ def demo(rule: str) -> dict[str, Source]:
     return found
 
 
+def shakespeare() -> dict[str, Source]:
+    """nanoGPT reports on the last tenth, so that is the test split. Blank lines and trailing spaces stay, as they do there.
+
+    The validation split is the last lines before it, less the line that is cut in two.
+    """
+    text = fetch_shakespeare()
+    cut = int(0.9 * len(text))
+    start = text.rindex("\n", 0, int(0.97 * cut)) + 1
+    parts = {"train": text[:start], "valid": text[start:cut], "test": text[cut:]}
+    return {name: part.split("\n")[:-1].__iter__ for name, part in parts.items()}
+
+
 def wikipedia(language: str, rule: str) -> dict[str, Source]:
     """The held-out text is from the first file, so that a small --paras fetches no other."""
     first, *others = wikipedia_files(language)
@@ -102,12 +114,14 @@ def sources(data: str, language: str = "en", rule: str = "stretches") -> dict[st
         require(path.is_dir() and not any(walk(path, set(), [])), f"--data={data} is also a path here; {advice}")
     if data == "demo":
         return demo(rule)
+    if data == "shakespeare":
+        return shakespeare()
     if data == "wikitext":
         return {SPLITS[split]: partial(read_wikitext, split) for split in WIKITEXT_FILES}
     if data == "wikipedia":
         return wikipedia(language, rule)
     require(
-        data and path.exists(), f"no such file or folder: {data!r}; --data takes demo, wikitext, wikipedia or a path"
+        data and path.exists(), f"no such file or folder: {data!r}; --data takes {', '.join(NAMED)} or a path"
     )
     if path.is_dir():
         return {split: partial(read, files) for split, files in sort_folder(path).items()}

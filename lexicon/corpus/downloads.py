@@ -1,15 +1,21 @@
-"""Files of the Hugging Face hub, and the two corpora that come from there."""
+"""The corpora that are downloaded, and other files of the Hugging Face hub."""
 
+import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lexicon.cli import InputError
-from lexicon.corpus.readers import read, read_file
+from lexicon.cli import InputError, require
+from lexicon.corpus.readers import read, read_file, read_lines
+from lexicon.files import atomic
 
 WIKITEXT = dict(repo_id="Salesforce/wikitext", repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")
 WIKITEXT_FILES = {"train": 2, "validation": 1, "test": 1}  # split -> the number of its Parquet files
 WIKIPEDIA = WIKITEXT | dict(repo_id="wikimedia/wikipedia", revision="b04c8d1ceb2f5cd4588862100d08de323dccfbaa")
+SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
+SHAKESPEARE += "/data/tinyshakespeare/input.txt"
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 NO_DOWNLOAD = "use --data=demo, which needs no download, or --data=PATH for your own text"
 
 
@@ -52,3 +58,24 @@ def wikipedia_files(language: str) -> list[str]:
 
 def read_wikipedia(names: list[str]) -> Iterator[str]:
     return read(download(name, NO_DOWNLOAD, **WIKIPEDIA) for name in names)
+
+
+def fetch_shakespeare() -> str:
+    """The text of nanoGPT's tiny Shakespeare. It is downloaded once."""
+    from urllib.request import urlopen
+
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lexicon", "shakespeare.txt")
+    if not path.exists():
+        try:
+            with urlopen(SHAKESPEARE, timeout=20) as response:
+                content = response.read()
+        except Exception as error:  # urllib, http and ssl each have their own
+            cause = f"cannot download {SHAKESPEARE} ({type(error).__name__})"
+            raise InputError(f"{cause}; save a copy as {path}, or {NO_DOWNLOAD}") from error
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as file:
+            file.write(content)
+    text = "".join(read_lines(path))
+    is_whole = hashlib.sha256(text.encode()).hexdigest() == SHAKESPEARE_SHA256
+    require(is_whole, f"{path} is not nanoGPT's tiny Shakespeare; delete it, and it is downloaded again")
+    return text

@@ -37,6 +37,7 @@ class Progress:
     seconds: float = 0.0  # spent in the loop, over all resumptions
     best_step: int = 0
     best: dict[str, float] = field(default_factory=dict)  # the best validation score
+    calibration: dict[str, float] = field(default_factory=dict)  # what the validation split chose for that model
     history: list[list[float]] = field(default_factory=list)  # [step, validation bits/char]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from lexicon import cli, presets, settings
+from lexicon import auto, cli, hardware, presets, settings
 from lexicon.cli import require
 from lexicon.corpus import Text
 from lexicon.flags import Option, parse_flags
@@ -42,6 +42,8 @@ def help_of(name: str) -> str:
 def configure(script: Script, argv: Sequence[str] | None) -> Config:
     """The values that are left to the text are marked so, and `for_text` and `for_tokens` go on to set them."""
     given = read_flags(script, argv)
+    if "minutes" in given and not given.get("resume"):
+        require(not given.keys() & {*LENGTHS, "spend"}, "--minutes chooses the run's length, so give no other")
     cfg = with_flags(preset_for(given), given)
     if cfg.resume:
         cfg = resumed(cfg, given)
@@ -51,13 +53,21 @@ def configure(script: Script, argv: Sequence[str] | None) -> Config:
     return cfg
 
 
+def at_budget(cfg: Config, tflops: float) -> Config:
+    """The config that the same flags would have given beside this --tflops."""
+    given = {name: getattr(cfg, name) for name in FLAGS if cfg.by(name) == "flag" and name not in LENGTHS}
+    given |= {"tflops": tflops}
+    return with_flags(preset_for(given), given)
+
+
 def preset_for(given: Values) -> Config:
     """The preset's values for the arm."""
-    arm = (DEFAULTS | given)["arm"]
     preset = given.get("preset", "tiny" if given.get("data") == "demo" else "study")
+    arm = given.get("arm", "portable-best" if preset == "auto" else DEFAULTS["arm"])
+    on_a_gpu = preset == "auto" and hardware.pick_device((DEFAULTS | given)["device"]).type == "cuda"
     cfg = Config(arm=arm, preset=preset, base=arms.base_of(arm))
     may_grow = not given.keys() & {"n_embd", "n_head", "steps"}
-    cfg = cfg.with_values("preset", **presets.values(preset, given.get("tflops") if may_grow else None))
+    cfg = cfg.with_values("preset", **presets.values(preset, given.get("tflops") if may_grow else None, on_a_gpu))
     return cfg.with_values("arm", **presets.tuned_values(preset, arms.kin(cfg.base or arm)))
 
 
@@ -69,6 +79,7 @@ def with_flags(usual: Config, given: Values) -> Config:
         cfg = cfg.with_values("flag", steps=None, tflops=None)
 
     of_the_text = ["vocab", *DECAYS] if usual.preset in presets.FOLLOW_THE_TEXT else []
+    of_the_text += [*auto.OF_THE_TEXT, *auto.OF_THE_PASSES] if usual.preset == "auto" else []
     cfg = replace(cfg, chosen_by=cfg.chosen_by | dict.fromkeys(of_the_text, "text"))
     if given.keys() & DECAYS:  # giving either leaves the other at the preset's value
         cfg = cfg.with_values("flag", weight_decay=usual.weight_decay, repeat_decay=usual.repeat_decay)
@@ -117,6 +128,8 @@ def is_plain(cfg: Config) -> bool:
 
 def for_text(cfg: Config, text: Text) -> Config:
     """The budget, the batch and the vocabulary that suit a training text of this size, unless the user has chosen."""
+    if cfg.preset == "auto" and not cfg.resume:
+        return auto_for_text(cfg, text)
     if cfg.resume or cfg.preset not in presets.FOLLOW_THE_TEXT:
         return cfg
     chars = text.chars
@@ -128,10 +141,28 @@ def for_text(cfg: Config, text: Text) -> Config:
         sizes, n_tokens = sizes_of(cfg), math.ceil(chars / presets.CHARS_PER_TOKEN)
         vocab = presets.vocab_for(sizes, chars, cfg.tflops)
         passes = flops.rough_passes(replace(cfg, spend=most), vocab, n_tokens)  # a --spend of the user's sets no size
-        letters = set().union(*text) if chars < presets.SMALL_TEXT else set()
-        alphabet = sum(not letter.isascii() for letter in letters)
-        cfg = replace(cfg, vocab=presets.vocab_for(sizes, chars, cfg.tflops, passes, alphabet))
+        cfg = replace(cfg, vocab=presets.vocab_for(sizes, chars, cfg.tflops, passes, alphabet_of(text)))
     return cfg.with_values("text", spend=most) if most and not cfg.spend else cfg
+
+
+def alphabet_of(text: Text) -> int:
+    """The characters that take several bytes, which a small vocabulary must make room for."""
+    letters = set().union(*text) if text.chars < presets.SMALL_TEXT else set()
+    return sum(not letter.isascii() for letter in letters)
+
+
+def auto_for_text(cfg: Config, text: Text) -> Config:
+    asked, most = cfg.tflops or presets.AUTO["tflops"], auto.most_tflops(text.chars)
+    values = auto.for_text(sizes_of(cfg), text.chars, min(asked, most), alphabet_of(text))
+    if cfg.by("n_embd") == "flag":
+        values["n_head"] = cfg.n_embd // 32 if cfg.n_embd % 32 == 0 else 1
+    cfg = left_to_the_text(cfg, values)
+    settings.check(cfg)
+    return cfg.with_values("text", spend=most) if cfg.tflops and asked > most and not cfg.spend else cfg
+
+
+def left_to_the_text(cfg: Config, values: Values) -> Config:
+    return cfg.with_values("text", **{name: value for name, value in values.items() if cfg.by(name) != "flag"})
 
 
 def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
@@ -151,10 +182,13 @@ def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
 
 
 def for_tokens(cfg: Config, vocab_size: int, n_tokens: int) -> Config:
-    """The decay, which depends on the passes, and so on the tokens."""
-    if cfg.resume or cfg.by("weight_decay") != "text":
+    """The regularisation, which depends on the passes, and so on the tokens."""
+    if cfg.resume or (cfg.preset != "auto" and cfg.by("weight_decay") != "text"):
         return cfg
     passes = flops.rough_passes(cfg, vocab_size, n_tokens)
+    if cfg.preset == "auto":
+        crowding = 12 * cfg.n_layer * cfg.n_embd**2 / n_tokens
+        return left_to_the_text(cfg, auto.for_passes(sizes_of(cfg), passes, n_tokens / cfg.batch_tokens, crowding))
     decay = presets.decay_for(sizes_of(cfg), n_tokens / cfg.batch_tokens, passes)
     return replace(cfg, weight_decay=decay, repeat_decay=0.0)
 

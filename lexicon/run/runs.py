@@ -33,7 +33,7 @@ from lexicon.settings import FLAGS, INPUT, Config, method_of
 from lexicon.tokenizer.dataset import Data
 from lexicon.tokenizer.tokens import Tokenizer
 from lexicon.training import arm_file
-from lexicon.training.optim import Optimizers
+from lexicon.training.optim import Optimizers, averaged
 
 FORMAT = 1  # of a result
 LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
@@ -47,7 +47,7 @@ Meta = dict[str, Any]
 
 
 HASHES = "corpus", "dictionary", "arm", "tokens"
-TRAINS = "corpus forest tokenizer training run cli files flags hardware presets settings model morph portable"
+TRAINS = "corpus forest tokenizer training run cli files flags hardware auto presets settings model morph portable"
 
 
 class Code:
@@ -205,13 +205,13 @@ class Run:
         seconds = round(time.monotonic() - self.began, 2)
         self.append(METRICS, json.dumps({"step": self.progress.step, "seconds": seconds, **metrics}))
 
-    def keep_if_best(self, valid: dict[str, float]) -> int:
-        """Note a validation score, and return how many there have been since the best."""
+    def keep_if_best(self, folded: GPT, valid: dict[str, float], calibration: dict[str, float]) -> int:
+        """Note a model's validation score, and return how many there have been since the best."""
         progress = self.progress
         progress.history.append([progress.step, valid["bits_per_char"]])
         if not progress.best or valid["bits"] < progress.best["bits"]:
-            progress.best, progress.best_step = valid, progress.step
-            self.best_weights = self.model.fold().state_dict()
+            progress.best, progress.best_step, progress.calibration = valid, progress.step, calibration
+            self.best_weights = folded.state_dict()
         return sum(step > progress.best_step for step, _ in progress.history)
 
     def save(self, every: float = 0) -> None:
@@ -220,7 +220,8 @@ class Run:
             return
         require(all(p.isfinite().all() for p in self.model.parameters()), diverged(self.progress.step))
         self.progress.seconds = time.monotonic() - self.began
-        groups = {"model": self.model.state_dict(), "folded": self.best_weights or self.model.fold().state_dict()}
+        folded = self.best_weights or averaged(self.model, self.optimizers).state_dict()
+        groups = {"model": self.model.state_dict(), "folded": folded}
         if not self.progress.done:
             groups |= {name: checkpoint.optimizer_state(optimizer) for name, optimizer in self.optimizers.items()}
         checkpoint.save(self.folder, self.meta | {"progress": asdict(self.progress)}, **groups)
@@ -262,6 +263,7 @@ class Run:
         config, progress = self.meta["config"], self.progress
         result = {"format": FORMAT, "arm": config["arm"], "seed": config["seed"], **figures}
         result |= {"valid": progress.best, "best_step": progress.best_step, "steps": progress.step}
+        result |= {"calibration": progress.calibration} if progress.calibration else {}
         result |= {"history": progress.history, "seconds": round(progress.seconds, 1), "config": config}
         result |= {f"{key}_sha256": self.meta[key] for key in (*HASHES, "links", "code")}
         result["versions"] = {name: version(name) for name in ("torch", "numpy", "tiktoken")}

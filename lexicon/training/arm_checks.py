@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lexicon import cli
 from lexicon.cli import require
 from lexicon.hardware import Machine
-from lexicon.model import GPT, GPTConfig, head_loss
+from lexicon.model import GPT, GPTConfig, cross_entropy
 from lexicon.settings import Config
 from lexicon.tokenizer.dataset import Data
 from lexicon.tokenizer.shards import Tokens
@@ -63,7 +63,7 @@ def admit(model: GPT, cfg: Config, data: Data, path: str) -> None:
 def on_the_cpu(model: GPT) -> GPT:
     """A copy with a plain table and the full softmax, on which a trial leaves no trace."""
     trial = model.fold().cpu().train()
-    trial.head_loss = head_loss
+    trial.cross_entropy = cross_entropy
     return trial
 
 
@@ -106,14 +106,14 @@ def parts_to_keep(n_windows: int, length: int) -> Iterator[Tensor]:
 
 
 def calls_head_loss(model: GPT) -> bool:
-    """Whether its loss comes through `head_loss`, where the trainer puts the sampled softmax."""
+    """Whether its loss comes through `head_loss`, which has the sampled softmax and trains the copy head."""
     trial, calls = on_the_cpu(model), []
 
-    def noted(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    def noted(h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         calls.append(targets)
-        return head_loss(h, table, targets)
+        return cross_entropy(h, table, targets)
 
-    trial.head_loss, ids = noted, random_ids(trial, 2)
+    trial.cross_entropy, ids = noted, random_ids(trial, 2)
     with torch.random.fork_rng(devices=[]):
         trial(ids, ids, trial.table())
     return bool(calls)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lexicon.cli import require
-from lexicon.model import GPT, ComputedEmbedding, GPTConfig
+from lexicon.model import GPT, ComputedEmbedding, CopyHead, GPTConfig
 from lexicon.settings import Config
 
 NO_LIMIT = sys.maxsize  # the steps of a run that only the validation score stops
@@ -19,10 +19,11 @@ def trunk_of(cfg: Config) -> GPTConfig:
 
 
 def flops_per_token(trunk: GPTConfig, vocab_size: int) -> int:
-    """Of the matrix products, forward and backward: the blocks, the head, and the causal half of attention."""
+    """Of the matrix products, forward and backward: the blocks, the heads, and the causal half of attention."""
     mlp_matrices = 2 if trunk.trunk == "gpt2" else 3
     block = 4 * trunk.n_embd + mlp_matrices * trunk.n_hidden + trunk.block_size
-    return 6 * trunk.n_embd * (trunk.n_layer * block + vocab_size)
+    copy_head = trunk.n_embd * (3 * CopyHead.WIDTH + CopyHead.MATCH + 3) + CopyHead.WIDTH * trunk.block_size // 2
+    return 6 * (trunk.n_embd * (trunk.n_layer * block + vocab_size) + (copy_head if trunk.copy else 0))
 
 
 def table_flops(embedding: nn.Module) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 from lexicon.model import product_dtype
 
 
-def fast_head_loss(h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
-    """The same as model.head_loss."""
+def fast_cross_entropy(h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same as model.cross_entropy."""
     return HeadLoss.apply(h, table, targets, product_dtype(h))
 
 
@@ -22,14 +22,13 @@ class HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, h: Tensor, table: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         vocab_size = len(table)
         chunk = 256 if h.is_cpu else 4096
         weight = table.to(dtype)
         if vocab_size % 8:  # tensor cores want a multiple of 8
             weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
-        loss = h.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
-        grad_h, grad_table = [], table.new_zeros(weight.shape)
+        losses, grad_h, grad_table = [], [], table.new_zeros(weight.shape)
         for x, y in zip(h.to(dtype).split(chunk), targets.split(chunk), strict=True):
             real = (y >= 0)[:, None]
             right = torch.arange(len(y), device=y.device), y.clamp(min=0)
@@ -37,7 +36,7 @@ class HeadLoss(torch.autograd.Function):
             logits[:, vocab_size:].fill_(-math.inf)  # the added columns get no probability
             right_logits = logits[right]
             p, total, log_sum = exponentiate(logits)  # the softmax is p / total
-            loss = loss + ((log_sum - right_logits) * real[:, 0]).sum()
+            losses.append((log_sum - right_logits) * real[:, 0])
             grad = p.index_put_(right, p[right] - total)  # on a CPU, scatter would copy all of p to fp32 and back
             scale = real / total[:, None]  # cheaper to apply to [chunk, d] than to [chunk, V]
             grad_h.append(grad @ weight * scale)
@@ -46,10 +45,12 @@ class HeadLoss(torch.autograd.Function):
             else:  # multiply in low precision, but sum in full
                 grad_table += grad.T @ (x * scale)
         ctx.save_for_backward(h, table, targets, torch.cat(grad_h).to(h.dtype), grad_table[:vocab_size])
-        return loss / (targets >= 0).sum().clamp(min=1)
+        nats = torch.cat(losses)
+        ctx.mark_non_differentiable(nats)
+        return nats.sum() / (targets >= 0).sum().clamp(min=1), nats
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
         h, table, targets, grad_h, grad_table = ctx.saved_tensors
         real = targets >= 0
         if torch.is_grad_enabled():  # for a second derivative, to which the saved gradients would be constants

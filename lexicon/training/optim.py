@@ -33,8 +33,9 @@ def constant(step: int, steps: int, cfg: Config) -> tuple[float, float]:
 
 
 def trapezoid(step: int, steps: int, cfg: Config) -> tuple[float, float]:
-    """Warm up over the first 5%, hold, and fall in a line to zero over the last 70%."""
-    return min((step + 1) / (0.05 * steps), 1, (steps - step) / (0.7 * steps)), 0.8
+    """Warm up over the first 5%, hold, and fall in a line to --final_lr over the last 70%."""
+    falling = cfg.final_lr + (1 - cfg.final_lr) * (steps - step) / (0.7 * steps)
+    return min((step + 1) / (0.05 * steps), 1, falling), 0.8
 
 
 SCHEDULES = {"onecycle": onecycle, "constant": constant, "trapezoid": trapezoid}
@@ -50,7 +51,8 @@ def set_schedule(optimizers: Optimizers, cfg: Config, step: int, n_steps: int, n
     decay = decay_of(cfg, counted * cfg.batch_tokens / n_tokens)
     for optimizer in optimizers.values():
         for group in optimizer.param_groups:
-            group["lr"] = share * group["peak"]
+            rate = min(1 / (cfg.average * (step + 1)), 1) if isinstance(optimizer, Average) else share * group["peak"]
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate  # a graph reads a tensor
             group["weight_decay"] = 0.0 if group.get("spared") else decay
             if "betas" in group:
                 group["betas"] = beta1, group["betas"][1]
@@ -86,8 +88,42 @@ class Muon(Optimizer):
                 momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - self.MOMENTUM)
                 updates.append(p.grad.lerp(momentum, self.MOMENTUM))
             rate = group["lr"] * math.sqrt(max(rows / columns, 1))  # a tall matrix has more outputs to move
-            for p, update in zip(matrices, orthogonalise(torch.stack(updates).to(self.dtype)), strict=True):
-                p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            moves = orthogonalise(torch.stack(updates).to(self.dtype)).to(matrices[0].dtype) * rate
+            kept = 1 - group["lr"] * group["weight_decay"]
+            for p, move in zip(matrices, moves, strict=True):
+                p.mul_(kept).sub_(move)
+
+
+class Average(Optimizer):
+    """A moving average of the weights, whose memory grows with the run. It moves no weight itself."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 1.0})
+        for p in parameters:
+            self.state[p]["average"] = p.detach().clone()
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for p, state in self.state.items():
+            state["average"].lerp_(p, self.param_groups[0]["lr"])
+
+    @torch.no_grad()
+    def swap(self) -> None:
+        for p, state in self.state.items():
+            weights = p.clone()
+            p.copy_(state["average"])
+            state["average"].copy_(weights)
+
+
+def averaged(model: GPT, optimizers: Optimizers) -> GPT:
+    """A folded copy to score, with the average of the weights if the run keeps one."""
+    average = optimizers.get("average")
+    if not isinstance(average, Average):
+        return model.fold().eval()
+    average.swap()
+    folded = model.fold().eval()
+    average.swap()
+    return folded
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -116,6 +152,9 @@ def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> Optimizers:
         {"params": gains, "peak": cfg.lr, "spared": True},
     ]
     adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
-    if not matrices:
-        return {"optimizer": adamw}
-    return {"optimizer": adamw, "muon": Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)}
+    optimizers: Optimizers = {"optimizer": adamw}
+    if matrices:
+        optimizers["muon"] = Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)
+    if cfg.average:
+        optimizers["average"] = Average([p for p in model.parameters() if p.requires_grad])
+    return optimizers

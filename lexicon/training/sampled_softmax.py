@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lexicon.settings import Config, negatives_of
 from lexicon.tokenizer.shards import Tokens
-from lexicon.training.head import exponentiate, fast_head_loss
+from lexicon.training.head import exponentiate, fast_cross_entropy
 
 POWER = 0.75  # a token is drawn in proportion to this power of its count
 GROUPS = 16  # samples a step, which neighbouring tokens take in turn
@@ -24,19 +24,19 @@ FULL_SHARE = 0.15  # of the steps, at the end, take the full softmax
 COUNTED = 2**24  # tokens at most, in stretches from all over the stream
 STRETCH = 2**16
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # as head_loss
+Loss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # as model.cross_entropy
 
 
 def losses(tokens: Tokens, vocab_size: int, cfg: Config, n_steps: int, device: torch.device) -> Callable[[int], Loss]:
     """The head's loss at each step. Like the batch, the sample depends on the seed and the step, and on no state."""
     if not 0 < 2 * negatives_of(vars(cfg)) < vocab_size:  # a text may give fewer tokens than --vocab
-        return lambda step: fast_head_loss
+        return lambda step: fast_cross_entropy
     chances = chances_of((count(tokens, vocab_size) + 1.0) ** POWER, cfg.negatives)
     lift = torch.from_numpy(-np.log(chances)).float().to(device)
 
     def loss_at(step: int) -> Loss:
         if step + 1 > (1 - FULL_SHARE) * n_steps:
-            return fast_head_loss
+            return fast_cross_entropy
         drawn = draw(chances, np.random.default_rng([cfg.seed, step, 3]))
         return partial(SampledLoss.apply, torch.from_numpy(drawn).to(device), lift)
 
@@ -76,7 +76,7 @@ class SampledLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, drawn: Tensor, lift: Tensor, h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, drawn: Tensor, lift: Tensor, h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         weight = (targets >= 0) / (targets >= 0).sum().clamp(min=1)
         targets = targets.clamp(min=0)
         rights = table.index_select(0, targets)
@@ -97,9 +97,11 @@ class SampledLoss(torch.autograd.Function):
         wrong = (torch.sigmoid(log_rivals - lifted) * weight)[:, None]  # the chance of picking a rival
         grad_table.index_add_(0, targets, (-wrong * h).to(table.dtype))
         ctx.save_for_backward(grad_h - wrong * rights, grad_table)
-        return (F.softplus(log_rivals - logit) * weight).sum()
+        nats = F.softplus(log_rivals - logit)
+        ctx.mark_non_differentiable(nats)
+        return (nats * weight).sum(), nats
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, None, Tensor, Tensor, None]:  # type: ignore[override]
         grad_h, grad_table = ctx.saved_tensors
         return None, None, grad * grad_h, grad * grad_table, None

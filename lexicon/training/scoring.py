@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from lexicon import cli, corpus
 from lexicon.hardware import Machine
-from lexicon.model import GPT, attend
+from lexicon.model import GPT, CopyHead, attend
 from lexicon.tokenizer.shards import Tokens
-from lexicon.training.head import exponentiate, fast_head_loss
+from lexicon.training.head import exponentiate, fast_cross_entropy
 from lexicon.training.word_bits import WordBits
 
 BATCH_TOKENS = 2048  # that are scored at once; a GPU takes more of our own models
+COPIED_AT_ONCE = 128  # places whose scores of the memory stay in a CPU's cache
 OPENING = 5000  # the fewest characters on which a learning curve rests
 STRETCH = 512  # tokens in the windows that --adapt scores between two updates
 
@@ -37,19 +38,27 @@ def windows(n_tokens: int, context: int) -> Iterator[tuple[int, int, int]]:
         start, first = start + max(context // 2, 1), stop
 
 
+def share_of(n_tokens: int, machine: Machine) -> range:
+    """The tokens that this rank scores."""
+    return range(n_tokens * machine.rank // machine.world, n_tokens * (machine.rank + 1) // machine.world)
+
+
 def batches(
-    tokens: Tokens, separator: int, context: int, batch_tokens: int, machine: Machine
+    tokens: Tokens, separator: int, context: int, batch_tokens: int, machine: Machine, lead: int = 0
 ) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
-    """This rank's windows: ids [B, T + 1], which targets are scored [B, T], and where those stand in the stream."""
-    mine = islice(windows(len(tokens), context), machine.rank, None, machine.world)
-    with tqdm(desc="scoring", total=len(tokens) // machine.world, leave=False, disable=machine.rank > 0 or None) as bar:
+    """The windows of this rank's tokens and of `lead` before them: ids [B, T + 1], which targets count, their places."""
+    share = share_of(len(tokens), machine)
+    low, high = max(share.start - lead, 0), share.stop
+    clipped = ((start, max(first, low), min(stop, high)) for start, first, stop in windows(len(tokens), context))
+    mine = (window for window in clipped if window[1] < window[2])
+    with tqdm(desc="scoring", total=high - low, leave=False, delay=1, disable=machine.rank > 0 or None) as bar:
         while batch := list(islice(mine, max(batch_tokens // context, 1))):
             ids = np.full((len(batch), context + 1), separator)  # attention is causal, so padding changes nothing
             scored = np.zeros((len(batch), context), dtype=bool)
             for i, (start, first, stop) in enumerate(batch):
                 ids[i, int(start == 0) : stop - start + 1] = tokens[max(start - 1, 0) : stop]  # or after a separator
                 scored[i, first - start : stop - start] = True
-            places = np.concatenate([np.arange(first, stop) for _, first, stop in batch])
+            places = np.arange(batch[0][1], batch[-1][2])
             yield torch.from_numpy(ids).to(machine.device), torch.from_numpy(scored).to(machine.device), places
             bar.update(len(places))
 
@@ -59,9 +68,21 @@ def has_our_head(model: Model) -> bool:
     return getattr(model.forward, "__func__", None) is GPT.forward and not model._forward_hooks
 
 
+def copy_head_of(model: Model) -> CopyHead | None:
+    return getattr(model, "copy_head", None)
+
+
+class Reading(NamedTuple):
+    """Some tokens in order, as the usual head has read them."""
+
+    h: Tensor  # [n, d], the state before each; [n, 0] if nothing needs it
+    targets: Tensor
+    nats: Tensor  # -ln p, in fp32
+
+
 @torch.no_grad()
-def nats_of(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None) -> Tensor:
-    """-ln p of the scored targets of some windows, in fp32. Pass `table` to share it between calls."""
+def read(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None) -> Reading:
+    """The scored targets of some windows. Pass `table` to share it between calls."""
     inputs, targets = ids[:, :-1], ids[:, 1:][scored]
     width = 512 if ids.is_cpu else 4096  # of the vocabulary at a time, so that our logits never exist whole
     if has_our_head(model):
@@ -69,59 +90,91 @@ def nats_of(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = No
         h = model.hidden(inputs, table)[scored]
         parts = (h @ rows.T for rows in table.split(width))
     else:  # the same sums, so that the same logits give the very same score
+        h = model.hidden(inputs, model.table())[scored] if copy_head_of(model) else targets.new_empty(len(targets), 0)
         parts = (part.contiguous() for part in model(inputs)[scored].split(width, -1))
     rights, log_sums = [], []
     for logits in parts:
         rights.append(logits.gather(1, (targets % width).clamp(max=logits.shape[1] - 1)[:, None]))
         log_sums.append(exponentiate(logits)[2])
     right = torch.cat(rights, 1).gather(1, targets[:, None] // width)[:, 0]
-    return torch.stack(log_sums).logsumexp(0) - right
+    return Reading(h, targets, torch.stack(log_sums).logsumexp(0) - right)
 
 
-@torch.no_grad()
-def token_bits(
-    model: Model, tokens: Tokens, separator: int, machine: Machine
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The places of this rank's tokens in the stream, and -log2 p of each."""
+class Memory:
+    """What a copy head has seen of a text so far."""
+
+    def __init__(self, head: CopyHead | None) -> None:
+        self.head, self.reach = head, head.memory + head.MATCH if head else 0
+        self.h: list[Tensor] = []
+        self.targets: list[Tensor] = []
+
+    @torch.no_grad()
+    def nats(self, reading: Reading) -> Tensor:
+        """-ln p of the text's next tokens, from both heads."""
+        if not self.head:
+            return reading.nats
+        found, size = [], COPIED_AT_ONCE * (1 if reading.h.is_cpu else 16)
+        for h, targets, usual in zip(*(part.split(size) for part in reading), strict=True):
+            h, targets = torch.cat([*self.h, h]), torch.cat([*self.targets, targets])
+            found.append(self.head.nats(h[None], targets[None], usual[None])[0])
+            self.h, self.targets = [h[-self.reach :]], [targets[-self.reach :]]
+        return torch.cat(found)
+
+
+def readings(
+    model: Model, tokens: Tokens, separator: int, machine: Machine, lead: int = 0
+) -> Iterator[tuple[np.ndarray, Reading]]:
+    """Of each of `batches`, with its places."""
     batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else BATCH_TOKENS
     training = model.training
     model.eval()
-    table = model.table() if has_our_head(model) else None
-    for ids, scored, places in batches(tokens, separator, model.config.block_size, batch_tokens, machine):
-        yield places, nats_of(model, ids, scored, table).cpu().double().numpy() / math.log(2)
+    with torch.no_grad():
+        table = model.table() if has_our_head(model) else None
+    for ids, scored, places in batches(tokens, separator, model.config.block_size, batch_tokens, machine, lead):
+        yield places, read(model, ids, scored, table)
     model.train(training)
 
 
-def total_bits(
+def both_bits(
     model: Model, tokens: Tokens, separator: int, machine: Machine, word_bits: WordBits | None = None
-) -> float:
-    total = 0.0
-    for places, bits in token_bits(model, tokens, separator, machine):
-        total += float(bits.sum())
+) -> list[float]:
+    """The bits of the whole model, and those of its usual head alone."""
+    memory, totals, start = Memory(copy_head_of(model)), np.zeros(2), share_of(len(tokens), machine).start
+    for places, reading in readings(model, tokens, separator, machine, memory.reach):
+        nats = torch.stack([memory.nats(reading), reading.nats]).cpu().double().numpy()
+        bits = nats[:, places >= start] / math.log(2)
+        totals += bits.sum(1)
         if word_bits:
-            word_bits.add(places, bits)
-    return machine.sum(total)
+            word_bits.add(places[places >= start], bits[0])
+    return machine.sum(totals.tolist())
+
+
+def total_bits(model: Model, tokens: Tokens, separator: int, machine: Machine) -> float:
+    return both_bits(model, tokens, separator, machine)[0]
 
 
 def score(
     model: Model, tokens: Tokens, separator: int, text: corpus.Text, machine: Machine, word_bits: WordBits | None = None
 ) -> dict[str, float]:
     """The denominators come from the text and never from its tokens, so every arm has the same."""
-    bits = total_bits(model, tokens, separator, machine, word_bits)
+    bits, stock_bits = both_bits(model, tokens, separator, machine, word_bits)
     counts = {"bits": bits, "chars": text.chars, "bytes": text.bytes, "tokens": len(tokens)}
-    return {"bits_per_char": bits / text.chars, "bits_per_byte": bits / text.bytes, **counts}
+    stock = {"stock_bits_per_char": stock_bits / text.chars} if copy_head_of(model) else {}
+    return {"bits_per_char": bits / text.chars, "bits_per_byte": bits / text.bytes, **stock, **counts}
 
 
 def adaptive_bits(model: Model, tokens: Tokens, separator: int, lr: float, machine: Machine) -> float:
     """As a compressor does: score a stretch, then learn from it. This changes the model."""
     optimizer = torch.optim.Adam(model.eval().parameters(), lr, betas=(0.0, 0.999), fused=True)
-    total = 0.0
+    total, memory = 0.0, Memory(copy_head_of(model))
     for ids, scored, places in batches(tokens, separator, model.config.block_size, STRETCH, machine):
+        inputs, targets = ids[:, :-1], ids[:, 1:][scored]
         if not has_our_head(model):
-            loss = F.cross_entropy(model(ids[:, :-1])[scored], ids[:, 1:][scored])
+            loss = F.cross_entropy(model(inputs)[scored], targets)
         else:
-            loss = fast_head_loss(model.hidden(ids[:, :-1], model.table())[scored], model.table(), ids[:, 1:][scored])
-        total += loss.item() * len(places) / math.log(2)
+            loss, _ = fast_cross_entropy(model.hidden(inputs, model.table())[scored], model.table(), targets)
+        nats = memory.nats(read(model, ids, scored)).sum().item() if memory.head else loss.item() * len(places)
+        total += nats / math.log(2)
         cli.require(math.isfinite(total), "the loss turned NaN or infinite while adapting; lower --adapt_lr")
         loss.backward()
         optimizer.step()
@@ -152,3 +205,10 @@ def check_causal(model: GPT, machine: Machine) -> None:
         a, b = (attend(q.to(dtype), k.to(dtype), values.to(dtype))[:, :half] for values in (v, other))
         fault = f"attention in {dtype} on {machine.device} sees later tokens"
         cli.require(torch.allclose(a, b, atol=0.01), f"{fault}; update torch, or use another --dtype or --device")
+    if model.copy_head:
+        ids = torch.randint(3, (1, config.block_size), generator=torch.Generator().manual_seed(0)).to(machine.device)
+        h, usual = q.flatten(2), q.new_full((*ids.shape, 3), 1 / 3)
+        later_h, later_ids = torch.cat([h[:, : half + 1], -h[:, half + 1 :]], 1), ids.clone()
+        later_ids[:, half:] = (ids[:, half:] + 1) % 3  # a place's own target is a later token too
+        a, b = (model.copy_head.probabilities(*given, usual)[:, : half + 1] for given in ((h, ids), (later_h, later_ids)))
+        cli.require(torch.allclose(a, b, atol=1e-4, equal_nan=True), f"the copy head sees later tokens on {machine.device}")

@@ -11,9 +11,9 @@ from torch import Tensor
 from lexicon.hardware import Machine
 from lexicon.model import GPT
 from lexicon.settings import Config
-from lexicon.training import optim, sampled_softmax
+from lexicon.training import graphs, optim, sampled_softmax
 from lexicon.training.batches import Batches
-from lexicon.training.head import fast_head_loss
+from lexicon.training.head import fast_cross_entropy
 from lexicon.training.optim import Optimizers
 
 
@@ -28,7 +28,7 @@ def make_step(
     def take_step(step: int) -> Tensor:
         optim.set_schedule(optimizers, cfg, step, n_steps, len(batches.tokens))
         seed_noise(cfg, step, machine)
-        model.head_loss = loss_at(step)
+        model.cross_entropy = loss_at(step)
         return update(batches.at(step))
 
     return take_step
@@ -47,9 +47,11 @@ def make_update(
     model: GPT, optimizers: Optimizers, cfg: Config, machine: Machine, compiled: bool = False
 ) -> Callable[[Tensor], Tensor]:
     """`update` as a function of the batch alone."""
-    model.head_loss = fast_head_loss
-    forward = machine.wrap(model, compiled, accumulates=micro_batch_of(cfg, machine) < cfg.batch_size)
-    return partial(update, model, forward, optimizers, cfg=cfg, machine=machine)
+    model.cross_entropy = fast_cross_entropy
+    recorded = graphs.can_record(model, cfg, machine)
+    forward = machine.wrap(model, compiled, graphs=not recorded and micro_batch_of(cfg, machine) >= cfg.batch_size)
+    of_batch = partial(update, model, forward, optimizers, cfg=cfg, machine=machine)
+    return graphs.Recorded(of_batch, optimizers, machine) if recorded else of_batch
 
 
 def micro_batch_of(cfg: Config, machine: Machine) -> int:
