@@ -12,7 +12,7 @@ from lexicon.model import GPT, MODES, AffineEmbedding, GPTConfig, find_links, fr
 from torch.testing import assert_close
 
 from lexicon import model as model_file
-from lexicon.training.head import HeadLoss, fast_head_loss
+from lexicon.training.head import HeadLoss, fast_cross_entropy
 
 PAST = {word + "ed": ["verb.past", word] for word in ("walk", "talk", "jump", "paint")}
 CHAIN = {"painting": ["verb.ger", "paint"], "paintings": ["noun.plural", "painting"]}
@@ -198,7 +198,7 @@ def test_the_fast_head_has_the_second_derivative_of_the_plain_one():
     torch.manual_seed(0)
     h, table = (torch.randn(n, 4, dtype=torch.double, requires_grad=True) for n in (6, 9))
     found = []
-    for loss in model_file.head_loss, fast_head_loss:
+    for loss in model_file.head_loss, fast_cross_entropy:
         (grad,) = torch.autograd.grad(loss(h, table, torch.tensor([0, 8, -1, 3, -100, 3])), h, create_graph=True)
         found.append(torch.autograd.grad(grad.square().sum(), [h, table]))
     assert_close(*found)

@@ -67,7 +67,7 @@ def test_the_last_steps_and_a_small_vocabulary_take_the_full_softmax():
     def is_full(vocab_size, n_steps, *flags):
         cfg = train.configure(["--preset=small", *flags])
         loss_at = sampled_softmax.losses(np.arange(100), vocab_size, cfg, n_steps, CPU.device)
-        return [loss_at(step) is head.fast_head_loss for step in range(n_steps)]
+        return [loss_at(step) is head.fast_cross_entropy for step in range(n_steps)]
 
     assert is_full(3000, 20) == [False] * 17 + [True] * 3 and is_full(3000, 1) == [True]
     assert all(is_full(2048, 20) + is_full(3000, 20, "--negatives=0") + is_full(3000, 20, "--schedule=constant"))
