@@ -94,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     all_seeds = range(cfg.first_seed, cfg.first_seed + cfg.seeds)
     require(not cfg.tune or TUNING_SEED not in all_seeds, f"seed {TUNING_SEED} is for tuning; choose other seeds")
     given = config.read_flags(vars(train), rest)
-    if "preset" not in given:
+    require("minutes" not in given, "all arms get the same compute, and not the same time; give --tflops for --minutes")
+    if "preset" not in given and "init" not in given:
         rest.append("--preset=tiny" if given.get("data") == "demo" else "--preset=small")
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
 

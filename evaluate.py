@@ -1,8 +1,10 @@
 """Score a run, or a Hugging Face causal model, on any text, in bits per character of that text.
 
 python evaluate.py runs/my-run --data=book.txt
+python evaluate.py runs/my-run --data=guesses.txt --lines
 """
 
+import json
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,23 +13,30 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from lexicon import cli, corpus, hardware
-from lexicon.corpus import leaks
+from lexicon.corpus import leaks, readers
 from lexicon.flags import Options, read_options
-from lexicon.interop.hf_model import Foreign, is_foreign
-from lexicon.run import origins, runs
+from lexicon.interop.hf_model import Foreign
+from lexicon.interop.stock import COPY_HEAD, is_export
+from lexicon.run import finished, origins
 from lexicon.settings import DEFAULTS
 from lexicon.tokenizer import shards
 from lexicon.training import arm_checks
 from lexicon.training.scoring import Model, adaptive_bits, check_causal, total_bits
+from lexicon.use.language_model import LanguageModel
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
 split = ""  # train, valid, test or all; by default test, but all of a new file or folder that has no splits
 language = ""  # of --data=wikipedia; by default the run's own, if it has one
+lines = False  # score each line of a file alone, and print it as JSON; --data=- or no --data reads stdin
 adapt = False  # also score with a model that learns from each stretch of the text after it has scored it
 adapt_lr = 1e-3  # Adam's rate for that
 arm = ""  # the run's Python file again, if it defines a tokenizer or a model
 device = "auto"  # auto, cpu, cuda[:N] or mps
+
+LINES_CHARS = 500_000  # that --lines reads at once
 
 
 def language_of(cfg: Options, meta: Mapping[str, Any] | None) -> str:
@@ -65,7 +74,7 @@ def choose_text(cfg: Options, meta: Mapping[str, Any] | None = None) -> corpus.T
     text = corpus.measure(found[part]) if part in found else corpus.three_splits(found, name, None, rule)[part]
     cli.require(text.paragraphs, f"{name} is empty; give --data some text, a paragraph a line")
     if meta and part != "train" and text.sha256 != meta["corpus"].get(part):
-        sizes = leaks.sizes_of_copies(text, runs.trained_on(Path(cfg.folder), meta))
+        sizes = leaks.sizes_of_copies(text, finished.trained_on(Path(cfg.folder), meta))
         count, share = (sizes > 0).sum(), sizes.sum() / text.chars
         seen = f"{count:,} of these paragraphs ({share:.1%} of the characters) stand in the run's training text"
         seen += ", or nearly so"
@@ -83,19 +92,41 @@ def has_test_split(found: dict[str, corpus.Source], name: str, meta: Mapping[str
     return False
 
 
+def print_lines(cfg: Options) -> None:
+    """One line out for each line in, a batch at a time, so that memory stays flat."""
+    cli.require(
+        not (cfg.split or cfg.adapt), "--lines scores each line of a file alone, so it takes no --split or --adapt"
+    )
+    path = Path(cfg.data or readers.STDIN)
+    cli.require(
+        path == readers.STDIN or (path.exists() and not path.is_dir()), f"--lines needs a file, and {path} is none"
+    )
+    model = LanguageModel(cfg.folder, cfg.arm, cfg.device)
+    with tqdm(desc="scoring", unit=" lines", unit_scale=True, leave=False, delay=1) as bar:
+        for texts in leaks.batches((line.removesuffix("\n") for line in readers.read_lines(path)), LINES_CHARS):
+            for text, bits in zip(texts, model.score(texts), strict=True):
+                scores = {"bits": round(bits, 4), "bits_per_char": round(bits / (len(text.rstrip()) + 1), 4)}
+                print(json.dumps({"text": text, **scores}, ensure_ascii=False))
+            bar.update(len(texts))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = read_options(globals(), argv, folder=True)
+    if cfg.lines:
+        return print_lines(cfg)
     cli.require(0 <= cfg.adapt_lr < math.inf, "--adapt_lr must be 0 or more, and finite")
     model: Model
     meta: Mapping[str, Any]
     with hardware.start(cfg.device) as machine, tempfile.TemporaryDirectory() as scratch:
         cli.require(machine.world == 1 or not cfg.adapt, "--adapt reads the text in order, so it takes one process")
-        if is_foreign(cfg.folder):
+        if is_export(cfg.folder):
+            if Path(cfg.folder, COPY_HEAD).exists():
+                cli.hint("this is the score that transformers gives, which leaves out the copy head")
             text = choose_text(cfg)
             model, meta = Foreign(cfg.folder).to(machine.device), {}
             tokenizer = model.tokenizer(list(islice(text, 20)), machine)
         else:
-            model, tokenizer, meta = runs.load_model(cfg.folder, cfg.arm)
+            model, tokenizer, meta = finished.load_model(cfg.folder, cfg.arm)
             text = choose_text(cfg, meta)
             check_causal(model.to(machine.device), machine)
         shards.write(Path(scratch), "text", map(tokenizer.encode_paragraph, text), tokenizer.vocab_size)

@@ -1,92 +1,70 @@
-"""Fold a run into a stock GPT-2 or Qwen3 folder, which transformers loads with none of this code.
+"""Fold a run into a stock GPT-2 or Qwen3, which transformers or llama.cpp loads with none of this code.
 
 python export.py runs/my-run --out=my-model
+python export.py runs/my-run --out=my-model.gguf
 """
 
-from collections.abc import Sequence
+import io
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
+from typing import Any
 
-from lexicon.model import EPSILON, GPT, ROTARY_BASE
-from safetensors.torch import save
-from torch import Tensor
+from lexicon.model import GPT
 
-from lexicon import cli
-from lexicon.files import new_folder, require_empty
+from lexicon import cli, corpus
+from lexicon.files import atomic, new_folder, require_empty
 from lexicon.flags import read_options
-from lexicon.run import checkpoint, runs
-from lexicon.tokenizer.hf import Json, as_files, tokenizer_files
-from lexicon.tokenizer.tokens import BYTES, LemmaTokenizer, Tokenizer
+from lexicon.interop import card, llama_cpp, stock
+from lexicon.run import checkpoint, finished
+from lexicon.tokenizer.tokens import LemmaTokenizer, Tokenizer
 
-out = ""  # a new folder for config.json, model.safetensors and tokenizer.json
-
-GPT2_LAYERS = {"attn_norm": "ln_1", "qkv": "attn.c_attn", "attn_out": "attn.c_proj"}  # ours -> theirs
-GPT2_LAYERS |= {"mlp_norm": "ln_2", "mlp_in": "mlp.c_fc", "mlp_out": "mlp.c_proj"}
-QWEN3_LAYERS = {"attn_norm": "input_layernorm", "q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
-QWEN3_LAYERS |= {"attn_out": "self_attn.o_proj", "mlp_norm": "post_attention_layernorm"}
-QWEN3_LAYERS |= {"mlp_gate": "mlp.gate_proj", "mlp_in": "mlp.up_proj", "mlp_out": "mlp.down_proj"}
+out = ""  # a new folder for transformers, or a file for llama.cpp whose name ends in .gguf
+language = ""  # the text's ISO 639 code, for the model card; by default the run's own, if it has one
 
 
-def as_gpt2(model: GPT) -> tuple[Json, dict[str, Tensor]]:
-    trunk = model.config
-    config: Json = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "activation_function": "gelu"}
-    config |= {"n_layer": trunk.n_layer, "n_head": trunk.n_head, "n_embd": trunk.n_embd}
-    config |= {"n_positions": trunk.block_size, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    weights = {"wte.weight": model.table(), "wpe.weight": model.position}
-    weights |= {f"ln_f.{name}": value for name, value in model.norm.named_parameters()}
-    for name, value in model.blocks.named_parameters():
-        block, layer, kind = name.split(".")
-        weights[f"h.{block}.{GPT2_LAYERS[layer]}.{kind}"] = value.t()  # GPT-2 keeps its matrices as [in, out]
-    return config, {f"transformer.{name}": value for name, value in weights.items()}
+def write_gguf(path: Path, model: GPT, tokenizer: Tokenizer, meta: Mapping[str, Any]) -> None:
+    held_out: list[str] = []
+    with suppress(cli.InputError), redirect_stderr(io.StringIO()):  # the text may be gone
+        held_out = list(corpus.held_out(finished.corpus_of_run(meta))) if tokenizer.kind == "bpe-trained" else []
+    llama_cpp.require_same_ids(tokenizer, held_out)
+    content = llama_cpp.as_gguf(model, tokenizer, path.stem)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as file:
+        file.write(content)
 
 
-def as_qwen3(model: GPT) -> tuple[Json, dict[str, Tensor]]:
-    trunk = model.config
-    config: Json = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "hidden_act": "silu"}
-    config |= {"num_hidden_layers": trunk.n_layer, "hidden_size": trunk.n_embd, "intermediate_size": trunk.n_hidden}
-    config |= {"num_attention_heads": trunk.n_head, "num_key_value_heads": trunk.n_head}
-    config |= {"head_dim": trunk.n_embd // trunk.n_head, "max_position_embeddings": trunk.block_size}
-    config |= {"rms_norm_eps": EPSILON, "rope_theta": ROTARY_BASE, "attention_bias": False}
-    weights = {"embed_tokens.weight": model.table(), "norm.weight": model.get_parameter("norm.weight")}
-    for name, value in model.blocks.named_parameters():
-        block, layer, _ = name.split(".")
-        if layer == "qkv":
-            for letter, part in zip("qkv", value.chunk(3), strict=True):
-                weights[f"layers.{block}.self_attn.{letter}_proj.weight"] = part
-        else:
-            weights[f"layers.{block}.{QWEN3_LAYERS[layer]}.weight"] = value
-    return config, {f"model.{name}": value for name, value in weights.items()}
-
-
-def files(model: GPT, tokenizer: Tokenizer) -> dict[str, bytes]:
-    contents = tokenizer_files(tokenizer, model.config.block_size)
-    config, weights = as_gpt2(model) if model.config.trunk == "gpt2" else as_qwen3(model)
-    ids = {"bos_token_id": tokenizer.separator, "eos_token_id": tokenizer.separator}
-    ids["pad_token_id"] = tokenizer.pieces.index(BYTES[255])
-    config |= ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": True}
-    generation: Json = ids | {"max_length": model.config.block_size}  # the stock models do not slide their window
-    if tokenizer.operators:  # one would rewrite the prompt's last word
-        generation["begin_suppress_tokens"] = sorted(tokenizer.operators)
-    contents |= as_files({"config.json": config, "generation_config.json": generation})
-    tensors = {name: value.detach().contiguous().clone() for name, value in weights.items()}
-    return contents | {"model.safetensors": save(tensors, {"format": "pt"})}
+def write_folder(path: Path, contents: Mapping[str, bytes]) -> None:
+    with new_folder(path) as folder:
+        for name, content in contents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = read_options(globals(), argv, folder=True)
-    cli.require(cfg.out, "name a folder for the model with --out=DIR")
-    require_empty(Path(cfg.out))
+    cli.require(cfg.out, "name a folder for the model with --out=DIR, or a file with --out=NAME.gguf")
+    path, result_path = Path(cfg.out), Path(cfg.folder, finished.RESULT)
+    is_gguf = path.suffix.lower() == ".gguf"
+    cli.require(not path.is_file() and not (is_gguf and path.exists()), f"{path} exists; choose another --out")
+    require_empty(path)
     meta = checkpoint.load(Path(cfg.folder))[0]
     for part, is_code in ("tokenizer", meta["tokenizer"]["kind"] == "own"), ("model", meta.get("own_model")):
         cli.require(not is_code, f"this run's {part} is Python code, which an export cannot hold")
-    model, tokenizer, _ = runs.load_model(cfg.folder)
-    contents = files(model, tokenizer)
-    with new_folder(Path(cfg.out)) as folder:
-        for name, content in contents.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-    family = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3"
-    print(f"{cfg.out}: a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}")
-    if isinstance(tokenizer, LemmaTokenizer):
+    model, tokenizer, meta = finished.load_model(cfg.folder)
+    family, has_code = "GPT-2" if model.config.trunk == "gpt2" else "Qwen3", isinstance(tokenizer, LemmaTokenizer)
+    about = f"a {family} with {tokenizer.vocab_size:,} tokens and a context of {model.config.block_size}"
+
+    if is_gguf:
+        write_gguf(path, model, tokenizer, meta)
+    else:
+        with cli.blame(str(result_path)):
+            result = json.loads(result_path.read_bytes()) if result_path.exists() else None
+            text = card.write_card(meta, result, path.resolve().name, cfg.language, "A" + about[1:], has_code)
+        write_folder(path, stock.files(model, tokenizer) | {"README.md": text.encode()})
+    print(f"{cfg.out}: {about}")
+    if has_code:
         cli.hint("its tokenizer and its generate() are code in that folder, so load both with trust_remote_code=True")
 
 

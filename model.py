@@ -25,7 +25,7 @@ import unicodedata
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
@@ -39,6 +39,7 @@ ROTARY_BASE = 10000.0
 
 Vocabulary = Sequence[str] | Mapping[str, int]  # token strings in order of id, or a dict from string to id
 Forest = Mapping[str, Any]  # {"parent": {"walked": ["verb.past", "walk"]}}
+Turn = tuple[Tensor, Tensor]  # the cosines and sines of rotary positions
 Links = dict[int, tuple[str, int]]  # word -> (slot, the word that it inflects)
 Parts = dict[Hashable, float]  # the vectors that make up a token, with their weights
 
@@ -58,6 +59,11 @@ class GPTConfig:
     copy: int = 0  # how many earlier tokens the copy head sees; 0 for no copy head
     dropout: float = 0.0  # of the input, and of what each block adds to it
     table_dropout: float = 0.0  # of a factored table's parts, or of any other table's entries
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> "GPTConfig":
+        """From settings that have these names, and others."""
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
 
     @property
     def n_hidden(self) -> int:
@@ -117,7 +123,7 @@ class GPT(nn.Module):
         return self.head_loss(h, table, targets)
 
     def head_loss(self, h: Tensor, table: Tensor, targets: Tensor) -> Tensor:
-        """The usual head's loss, plus the copy head's. That one does not reach the logits, so they stay a whole model."""
+        """The usual head's loss, plus the copy head's. That does not reach the logits, so they stay a whole model."""
         loss, nats = self.cross_entropy(h.flatten(0, -2), table, targets.flatten())
         if self.copy_head is None:
             return loss
@@ -147,7 +153,10 @@ def cross_entropy(h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Te
 
 
 class Block(nn.Module):
-    """GPT-2's block: LayerNorm, GELU and biases."""
+    """GPT-2's block: LayerNorm, GELU and biases.
+
+    To go on from tokens that it has read, a block takes an `attention` that remembers them, and the new places' `turn`.
+    """
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -164,9 +173,9 @@ class Block(nn.Module):
             nn.init.normal_(layer.weight, std=std)
             nn.init.zeros_(layer.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attention: Callable | None = None, turn: Turn | None = None) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        x = x + drop(self.attn_out(attend(q, k, v)), self.dropout * self.training)
+        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropout * self.training)
         return x + drop(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.dropout * self.training)
 
 
@@ -191,21 +200,28 @@ class ModernBlock(nn.Module):
         for layer in self.attn_out, self.mlp_out:  # so that a block starts as the identity
             nn.init.zeros_(layer.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attention: Callable | None = None, turn: Turn | None = None) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        q, k = rotate(self.q_norm(q.to(x.dtype))), rotate(self.k_norm(k.to(x.dtype)))  # autocast leaves them in bf16
-        x = x + drop(self.attn_out(attend(q, k, v)), self.dropout * self.training)
+        q, k = self.q_norm(q.to(x.dtype)), self.k_norm(k.to(x.dtype))  # autocast leaves them in bf16
+        turn = turn or rotation(q)
+        q, k = rotate(q, turn), rotate(k, turn)
+        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropout * self.training)
         h = self.mlp_norm(x).to(product_dtype(x))  # or autocast would convert it twice
         return x + drop(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)), self.dropout * self.training)
 
 
-def rotate(x: Tensor) -> Tensor:
+def rotation(x: Tensor) -> Turn:
     """Rotary positions for [B, T, heads, n]: columns i and i + n / 2 turn by an angle that grows with the position."""
     length, n_head, half = x.shape[1], x.shape[2], x.shape[3] // 2
     speeds = ROTARY_BASE ** -(torch.arange(half, device=x.device) / half)
     angles = torch.arange(length, device=x.device)[:, None, None] * speeds  # [T, 1, n / 2]
     cos, sin = (part.to(x.dtype).expand(-1, n_head, -1) for part in (angles.cos(), angles.sin()))  # broadcasts are slow
-    return torch.addcmul(x * torch.cat([cos, cos], -1), x.roll(half, -1), torch.cat([-sin, sin], -1))
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, turn: Turn | None = None) -> Tensor:
+    cos, sin = turn or rotation(x)
+    return torch.addcmul(x * cos, x.roll(x.shape[3] // 2, -1), sin)
 
 
 # ---- The copy head ----
@@ -755,7 +771,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 def drop(x: Tensor, share: float) -> Tensor:
-    """Dropout. On a CPU, torch's own spends most of its time drawing, so here one number of 64 bits serves four entries."""
+    """Dropout. On a CPU, torch's own is slow to draw, so here one number of 64 bits serves four entries."""
     if not share or not x.is_cpu or x.numel() % 4 or torch.compiler.is_compiling():
         return F.dropout(x, share) if share else x
     draws = torch.empty(x.numel() // 4, dtype=torch.long).random_(-(2**63), None).view(torch.int16).view(x.shape)

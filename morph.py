@@ -19,7 +19,7 @@ import math
 import unicodedata
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
@@ -69,7 +69,7 @@ def change_of(lemma: str, form: str) -> Change:
     return Change("", "", lemma[kept:], form[kept:])
 
 
-def shared_start(a: str, b: str) -> int:
+def shared_start(a: Sequence, b: Sequence) -> int:
     size, limit = 0, min(len(a), len(b))
     while size < limit and a[size] == b[size]:
         size += 1

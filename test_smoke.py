@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from lexicon import corpus
-from lexicon.run import runs
+from lexicon.run import finished
 
 
 def test_the_model_learns_and_its_folder_scores_and_samples(tmp_path: Path) -> None:
@@ -26,7 +26,7 @@ def test_the_model_learns_and_its_folder_scores_and_samples(tmp_path: Path) -> N
     assert log.endswith(f"  seed 0 affine     bits/char {score:.4f}\n")
 
     # To beat the test split's own token frequencies, the model must have learned to use context.
-    test, tokenizer = corpus.load("demo")["test"], runs.load_model(tmp_path / "run")[1]
+    test, tokenizer = corpus.load("demo")["test"], finished.load_model(tmp_path / "run")[1]
     counts = Counter(token for paragraph in test for token in tokenizer.encode_paragraph(paragraph))
     assert score < -sum(n * math.log2(n / counts.total()) for n in counts.values()) / test.chars
 

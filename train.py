@@ -22,7 +22,7 @@ from tqdm import tqdm
 from lexicon import cli, corpus, hardware
 from lexicon.cli import require
 from lexicon.hardware import Machine
-from lexicon.run import arms, checkpoint, config, prepare, runs, timing
+from lexicon.run import arms, checkpoint, config, inherit, prepare, runs, timing
 from lexicon.settings import FLAGS, Config
 from lexicon.tokenizer.dataset import Data
 from lexicon.training import arm_checks, calibration, compressor, flops, optim, scoring
@@ -95,6 +95,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         cfg, data = prepare.prepare(cfg, arm, splits)
         prepare.check_size(cfg, data, machine)
         model = arms.build_model(arm, cfg, data).to(machine.device)
+    if cfg.init and not cfg.resume:
+        inherit.load_weights(model, cfg.init)
     scoring.check_causal(model, machine)
     if (cfg.negatives or cfg.copy) and arm.model_file and not arm_checks.calls_head_loss(model):
         cli.hint("this model computes its own loss, with the full softmax; give its baseline --negatives=0")
@@ -131,6 +133,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
             "test_parts": word_bits.totals(machine),
             "paragraphs": splits["train"].paragraphs,
             "held_out_in_train": copies,
+            "train_chars": splits["train"].chars,
             "train_tokens": n_tokens,
             "passes": run.progress.step * cfg.batch_tokens / n_tokens,
             "vocab_size": data.tokenizer.vocab_size,
@@ -181,7 +184,7 @@ def loop(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Machine,
 
 
 def validate(run: runs.Run, cfg: Config, data: Data, machine: Machine) -> tuple[float, int]:
-    """The validation score of the model as it would be kept, and how many such scores there have been since the best."""
+    """The validation score of the model as it would be kept, and the number of such scores since the best."""
     model, step, chosen = optim.averaged(run.model, run.optimizers), run.progress.step, {}
     tokens, separator = data.streams["valid"], data.tokenizer.separator
     if cfg.calibrate:

@@ -24,7 +24,7 @@ from lexicon.corpus import downloads
 from lexicon.files import atomic, digest_of
 from lexicon.flags import Options, read_options
 from lexicon.forest.build import find_forest
-from lexicon.run import runs
+from lexicon.run import finished
 from lexicon.tokenizer import dataset
 from lexicon.tokenizer.baselines import GPT2_REPO, GPT2_REVISION, GPT2_VOCAB
 from lexicon.training import bert_prior
@@ -72,7 +72,7 @@ def read_space(name: str, cfg: Options) -> dict[str, torch.Tensor]:
         with safe_open(path, "pt") as file:
             table = file.get_tensor("wte.weight")
     else:
-        model, tokenizer, _ = runs.load_model(name)
+        model, tokenizer, _ = finished.load_model(name)
         tokens, table = tokenizer.texts, model.table().detach()
     return {token[1:]: row for token, row in zip(tokens, table, strict=True) if token[:1] == " " and row.any()}
 

@@ -25,7 +25,7 @@ from lexicon.model import GPT
 
 from lexicon import cli, evaluate, export, hardware
 from lexicon.flags import Options, read_options
-from lexicon.run import runs
+from lexicon.run import finished
 from lexicon.training import scoring
 
 data = ""  # wikitext, demo, a file or a folder; by default the run's own
@@ -63,7 +63,7 @@ def bits_in_its_windows(model: GPT, ids: torch.Tensor) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = read_options(globals(), argv, folder=True)
     cli.require(find_spec("lm_eval"), "lm-evaluation-harness is not installed; run pip install '.[harness]'")
-    model, tokenizer, meta = runs.load_model(cfg.folder)
+    model, tokenizer, meta = finished.load_model(cfg.folder)
     text = evaluate.choose_text(Options(**vars(cfg), language=""), meta)
     ids = [i for paragraph in text for i in tokenizer.encode_paragraph(paragraph)]
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,6 +3,7 @@
     import lexicon
     lexicon.attach(model, tokenizer)  # in your own model
     model, tokenizer = lexicon.load("runs/my-run")  # or from one of our runs
+    lexicon.LanguageModel("runs/my-run").suggest("The riv")  # score lines, finish words and write text
 
 The scripts are modules of this package too, such as `lexicon.train`. Each module is loaded when it is first used.
 """
@@ -25,6 +26,7 @@ HOMES = dict.fromkeys(["GPT", "GPTConfig", "TiedHead"], "model")  # a public nam
 HOMES |= dict.fromkeys(["AffineEmbedding", "ComputedEmbedding", "FactoredEmbedding"], "model")
 HOMES |= dict.fromkeys(["attach", "fold", "parameter_groups"], "interop.attach") | {"Morph": "morph"}
 HOMES |= {"train_tokenizer": "portable", "learn_cuts": "tokenizer.cuts", "for_tokenizers_1": "tokenizer.bytewise"}
+HOMES |= {"LanguageModel": "use.language_model"}
 __all__ = [*HOMES, "load", "load_dictionary"]
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from lexicon.tokenizer.bytewise import for_tokenizers_1
     from lexicon.tokenizer.cuts import learn_cuts
     from lexicon.tokenizer.tokens import Tokenizer
+    from lexicon.use.language_model import LanguageModel
 else:
 
     def __getattr__(name: str) -> Any:
@@ -57,7 +60,7 @@ def load_dictionary() -> dict[str, Any]:
 
 def load(folder: str | Path, arm: str = "") -> "tuple[GPT, Tokenizer]":
     """A run's folded model, on the CPU, and its tokenizer. If either is Python of yours, name its file as `arm`."""
-    from lexicon.run.runs import load_model
+    from lexicon.run.finished import load_model
 
     model, tokenizer, _ = load_model(Path(folder).expanduser(), arm)
     return model, tokenizer

@@ -3,7 +3,7 @@
 docs/study/TUNING.md has the trials that it was fitted to.
 """
 
-from lexicon.presets import SHARED, Sizes, decay_for, rounded
+from lexicon.presets import Sizes, decay_for, rounded
 from lexicon.settings import Values
 
 OF_THE_TEXT = "n_layer", "n_head", "n_embd", "block_size", "batch_size", "vocab"

@@ -47,7 +47,7 @@ def parse_flags(
     parser = Parser(description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     if folder:
-        parser.add_argument("folder", metavar="DIR", help="the folder of a run")
+        parser.add_argument("folder", metavar="DIR", help="the folder of a run, or of a model")
     for name, kind, default, comment in options:
         text = (comment if default in (None, "") else f"{comment} (default: {default})").replace("%", "%%")
         if kind is bool:

@@ -40,6 +40,7 @@ class Config:
     language: str = flag("en", "an ISO 639-1 code: which dictionary an arm gets, and which Wikipedia", role=INPUT)
     source: str = flag("", "simplemma, voikko, pymorphy3 or a file; by default ours for en, else simplemma", role=INPUT)
     dictionary: str = flag("", "a forest file, in place of one from --source", role=INPUT)
+    init: str = flag("", "a finished run to go on from, with its tokenizer and its model", role=INPUT)
 
     # The model.
     vocab: int = flag(16000, "the most tokens, the separator and the 256 bytes included", least=257, below=1_000_001)
@@ -93,7 +94,7 @@ class Config:
 
     # No flags: these say how the others came about.
     base: str = ""  # the BASE of an arm's file
-    chosen_by: dict[str, str] = field(default_factory=dict)  # flag -> preset, arm, text or flag; else it is the default
+    chosen_by: dict[str, str] = field(default_factory=dict)  # flag -> preset, arm, init, text or flag; else the default
     departures: list[str] = field(default_factory=list)  # the flags by which the user changed the method
 
     def with_values(self, by: str, **values: Any) -> "Config":

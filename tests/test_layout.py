@@ -8,7 +8,7 @@ from conftest import ROOT
 
 from lexicon import files
 
-FOLDERS = ["", "corpus", "forest", "tokenizer", "training", "run", "comparison", "interop"]
+FOLDERS = ["", "corpus", "forest", "tokenizer", "training", "run", "comparison", "interop", "use"]
 COPIED = {"model", "morph", "portable"}
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")} - COPIED
 MODULES = {path.stem: path for path in ROOT.glob("*.py")}

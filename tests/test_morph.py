@@ -27,7 +27,7 @@ from lexicon.forest import build as dictionaries
 from lexicon.forest import format as forests
 from lexicon.forest.format import Spelling
 from lexicon.forest.slots import neighbours_of, slots_from_spelling
-from lexicon.run import arms, runs
+from lexicon.run import arms, finished
 from lexicon.tokenizer import fitting
 from lexicon.tokenizer.tokens import BYTES, Segmenting
 
@@ -182,7 +182,7 @@ def test_the_smallest_vocabularies_hold_what_operators_they_can(vocab_size):
 
 def test_the_control_has_the_operator_for_capitals_and_no_other(flags):
     train.main([*flags, "--arm=morph-nodict", "--steps=1", "--out=run"])
-    tokenizer = runs.load_model("run")[1]
+    tokenizer = finished.load_model("run")[1]
     assert tokenizer.morph.split("Objects") == "\ue3ff objects" and not tokenizer.operators
 
 
@@ -206,7 +206,7 @@ def test_a_morph_run_resumes_samples_and_exports_with_plain_text_in_and_out(flag
     assert text.startswith("The objects were") and not any("\ue001" <= c <= "\ue007" for c in text)
 
     export.main(["run", "--out=hf"])
-    model, ours, _ = runs.load_model("run")
+    model, ours, _ = finished.load_model("run")
     generate = transformers.pipeline("text-generation", "hf", trust_remote_code=True, device="cpu")
     generate.tokenizer.save_pretrained("again")
     for theirs in generate.tokenizer, transformers.AutoTokenizer.from_pretrained("again", trust_remote_code=True):

@@ -11,7 +11,7 @@ from conftest import CPU, SHARED, result_in, write_lines
 
 from lexicon import cli, evaluate, export, probe
 from lexicon.corpus import minimal_pairs
-from lexicon.run import runs
+from lexicon.run import finished
 from lexicon.training import scoring
 
 PAIRS = [('The "cats", sleep.', "The cats sleeps."), ("Кошки спят.", "Кошки спит.")]
@@ -62,9 +62,9 @@ def test_the_public_sets_are_read_whole(name, files):
 
 
 def test_log_probabilities_are_transformers_and_a_long_sentence_is_scored_whole(run, exported, prose):
-    model, tokenizer, _ = runs.load_model(run)
+    model, tokenizer, _ = finished.load_model(run)
     short, long = [line[:30] for line in prose[:20]], " ".join(prose[:9])
-    ours = probe.log_probabilities(model, tokenizer, [*short, long], CPU)
+    ours = probe.log_probabilities(model, tokenizer, [*short, long])
     theirs = transformers.pipeline("text-generation", exported, device="cpu")
     for sentence in short:
         ids = theirs.tokenizer(f"\n{sentence}\n", return_tensors="pt").input_ids

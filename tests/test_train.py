@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from lexicon import cli, hardware, presets, settings, tokenize_words, train
 from lexicon.flags import constants_and_flags
-from lexicon.run import arms, runs
+from lexicon.run import arms, finished
 from lexicon.training import optim, scoring
 from lexicon.training.batches import Batches
 from lexicon.training.step import make_update
@@ -260,7 +260,7 @@ def test_a_length_that_the_user_gives_replaces_the_presets(flags):
 def test_a_tilde_is_the_home_folder(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     train.main([*flags, "--steps=1", "--out=~/x"])
-    assert [path.name for path in tmp_path.iterdir()] == ["home"] and runs.load_model(tmp_path / "home/x")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"] and finished.load_model(tmp_path / "home/x")
 
 
 def test_attention_that_sees_the_future_stops_the_run(flags, monkeypatch):

@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,14 +20,11 @@ from tqdm import tqdm
 from lexicon import INSTALLED, cli, corpus, hardware
 from lexicon.comparison import pairing
 from lexicon.comparison.pairing import Result
-from lexicon.run import arms, checkpoint, config, prepare, runs
+from lexicon.run import arms, checkpoint, config, prepare, runs, timing
 from lexicon.run.arms import Arm
 from lexicon.settings import Config, method_of
 from lexicon.tokenizer.dataset import Data
-from lexicon.training import flops, optim, sampled_softmax
-from lexicon.training.arm_file import split_settings
-from lexicon.training.batches import Batches
-from lexicon.training.step import make_step
+from lexicon.training import flops
 
 
 @dataclass
@@ -206,24 +203,15 @@ def count_jobs(cfg: Config) -> int:
     return hardware.count_gpus() if device.type == "cuda" and ":" not in cfg.device else 1
 
 
-def rehearse(job: Job, n_jobs: int) -> tuple[int, float]:
-    """The FLOPs of a job's step, and its seconds. An arm that cannot train fails here, and at once."""
-    cfg, threads = job.cfg, torch.get_num_threads()
-    with hardware.start(cfg.device, cfg.dtype) as machine:
-        model = arms.build_model(job.arm, cfg, job.data).to(machine.device)
+def rehearse(job: Job, n_jobs: int) -> timing.Pace:
+    """On a job's share of the cores."""
+    threads = torch.get_num_threads()
+    with hardware.start(job.cfg.device, job.cfg.dtype) as machine:
         torch.set_num_threads(max(threads // n_jobs, 1))
         try:
-            with cli.blame(split_settings(cfg.arm)[0]):
-                cost, seconds = flops.step_flops(model, cfg), {}
-                batches = Batches(job.data.streams["train"], cfg, machine)
-                take_step = make_step(model, optim.make_optimizers(model, cfg, machine), batches, n_steps=100)
-                for step in 0, 99, 0, 99:  # a run's first step and its last, each twice
-                    began = time.perf_counter()
-                    take_step(step).item()
-                    seconds[step] = time.perf_counter() - began
+            return timing.rehearse(replace(job.cfg, compile=False), job.arm, job.data, machine)
         finally:
             torch.set_num_threads(threads)
-    return cost, (1 - sampled_softmax.FULL_SHARE) * seconds[0] + sampled_softmax.FULL_SHARE * seconds[99]
 
 
 def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> None:
@@ -231,11 +219,10 @@ def estimate_time(planned: dict[str, list[Job]], trials: int, n_jobs: int) -> No
     for arm_jobs in planned.values():
         missing = [job for job in arm_jobs if not job.is_done()]
         if missing:
-            cfg, streams = missing[0].cfg, missing[0].data.streams
-            cost, pace = rehearse(missing[0], n_jobs)
-            scoring = (len(streams["valid"]) + len(streams["test"])) / cfg.batch_tokens  # in steps
+            pace, n_tokens = rehearse(missing[0], n_jobs), len(missing[0].data.streams["train"])
             for job in missing + arm_jobs[:1] * trials:
-                seconds.append(5 + pace * (flops.count_steps(job.cfg, len(streams["train"]), cost) + scoring))
+                n_steps = flops.count_steps(job.cfg, n_tokens, pace.step_flops)
+                seconds.append(5 + n_steps * pace.step_seconds + pace.scoring_seconds)
     if seconds:
         minutes = max(sum(seconds) / n_jobs, max(seconds)) / 60
         about = f"{minutes / 60:.1f} hours" if minutes > 100 else f"{max(minutes, 1):.0f} min"

@@ -44,6 +44,7 @@ def setting(result: Result) -> dict[str, Any]:
     method = method_of(result["config"])
     del method["arm"], method["seed"]
     text = {f"{split} text": digest for split, digest in result["corpus_sha256"].items()}
+    text |= {"first run": result["init_sha256"]} if result.get("init_sha256") else {}
     return method | text | {key: result["hardware"][key] for key in ("device", "dtype")}
 
 

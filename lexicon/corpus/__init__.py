@@ -88,7 +88,7 @@ def demo(rule: str) -> dict[str, Source]:
 
 
 def shakespeare() -> dict[str, Source]:
-    """nanoGPT reports on the last tenth, so that is the test split. Blank lines and trailing spaces stay, as they do there.
+    """nanoGPT reports on the last tenth, so that is the test split. Blank lines and trailing spaces count.
 
     The validation split is the last lines before it, less the line that is cut in two.
     """
@@ -120,9 +120,7 @@ def sources(data: str, language: str = "en", rule: str = "stretches") -> dict[st
         return {SPLITS[split]: partial(read_wikitext, split) for split in WIKITEXT_FILES}
     if data == "wikipedia":
         return wikipedia(language, rule)
-    require(
-        data and path.exists(), f"no such file or folder: {data!r}; --data takes {', '.join(NAMED)} or a path"
-    )
+    require(data and path.exists(), f"no such file or folder: {data!r}; --data takes {', '.join(NAMED)} or a path")
     if path.is_dir():
         return {split: partial(read, files) for split, files in sort_folder(path).items()}
     require(path.is_file(), f"{data} is a pipe or a device, and the text is read more than once; save it to a file")

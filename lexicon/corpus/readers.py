@@ -16,6 +16,7 @@ from typing import Any
 
 from lexicon.cli import InputError, require
 
+STDIN = Path("-")
 MAX_PARAGRAPH = 500_000  # characters; the longest in Wikipedia have a few thousand
 MAX_RECORD = 50_000_000  # characters in one line of JSON Lines or in a JSON array, which may hold a whole book
 
@@ -36,7 +37,8 @@ def uncompressed(path: Path) -> Path:
 def read_lines(path: Path, limit: int = MAX_PARAGRAPH) -> Iterator[str]:
     """The lines of a UTF-8 file, which may be compressed."""
     try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
+        opener = partial(open, closefd=False) if path == STDIN else OPENERS.get(path.suffix.lower(), open)
+        with opener(0 if path == STDIN else path, "rt", encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(partial(file.readline, limit + 2), ""), 1):
                 if len(line.removesuffix("\n")) > limit:
                     raise InputError(f"{path}, line {number}: longer than the limit of {limit:,} characters; split it")

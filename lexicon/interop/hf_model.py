@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from lexicon import cli
 from lexicon.hardware import Machine
-from lexicon.run import checkpoint
 from lexicon.tokenizer.tokens import Outside, Tokenizer
 from lexicon.training.scoring import total_bits
 
@@ -71,7 +70,3 @@ def tokenizer_class(folder: str) -> Any:
     from lexicon.interop.tokenization_morph import FILES, MorphTokenizer
 
     return MorphTokenizer if Path(folder, FILES["morph_file"]).exists() else AutoTokenizer
-
-
-def is_foreign(folder: str) -> bool:
-    return Path(folder, "config.json").exists() and not Path(folder, checkpoint.NAME).exists()

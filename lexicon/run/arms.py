@@ -86,6 +86,7 @@ ARMS = {
     "best-nospell": Arm("bpe-trained", partial(factored, without=("spelling",)), "v6", like="best"),
     "best-noown": Arm("bpe-trained", partial(factored, without=("own",)), "v6", like="best"),
     "best-noops": Arm("bpe-trained", partial(factored, without=("operators",)), "v6", like="best"),
+    "gguf": Arm("gguf", factored, like="best-nodict"),
     "morph": Arm("morph", free, "v6", like="bpe-trained"),
     "morph-best": Arm("morph", factored, "v6", like="best-nodict"),
     "morph-nodict": Arm("morph", factored, like="best-nodict"),

@@ -18,11 +18,10 @@ from torch.optim import Optimizer
 
 from lexicon.cli import InputError, require
 from lexicon.files import atomic
-from lexicon.model import GPT
+from lexicon.model import GPT, GPTConfig
 from lexicon.run import origins
 from lexicon.settings import OLDER
 from lexicon.tokenizer.tokens import Tokenizer
-from lexicon.training.flops import trunk_of
 
 FORMAT = 1
 NAME = "checkpoint.npz"
@@ -83,7 +82,7 @@ def restore(model: nn.Module, weights: Weights) -> None:
 
 
 def folded_model(config: dict[str, Any], vocab_size: int, weights: Weights, make: Callable[..., GPT] = GPT) -> GPT:
-    model = make(trunk_of(origins.config_of(config)), nn.Embedding(vocab_size, config["n_embd"]))
+    model = make(GPTConfig.among(OLDER | config), nn.Embedding(vocab_size, config["n_embd"]))
     restore(model, weights)
     return model.eval()
 

@@ -10,7 +10,7 @@ from lexicon import auto, cli, hardware, presets, settings
 from lexicon.cli import require
 from lexicon.corpus import Text
 from lexicon.flags import Option, parse_flags
-from lexicon.run import arms, checkpoint, origins, runs
+from lexicon.run import arms, checkpoint, inherit, origins, runs
 from lexicon.settings import DECAYS, DEFAULTS, FLAGS, INPUT, LENGTHS, PLACE, Config, Values
 from lexicon.training import flops
 
@@ -44,7 +44,7 @@ def configure(script: Script, argv: Sequence[str] | None) -> Config:
     given = read_flags(script, argv)
     if "minutes" in given and not given.get("resume"):
         require(not given.keys() & {*LENGTHS, "spend"}, "--minutes chooses the run's length, so give no other")
-    cfg = with_flags(preset_for(given), given)
+    cfg = settle(given)
     if cfg.resume:
         cfg = resumed(cfg, given)
     settings.check(cfg)
@@ -56,8 +56,17 @@ def configure(script: Script, argv: Sequence[str] | None) -> Config:
 def at_budget(cfg: Config, tflops: float) -> Config:
     """The config that the same flags would have given beside this --tflops."""
     given = {name: getattr(cfg, name) for name in FLAGS if cfg.by(name) == "flag" and name not in LENGTHS}
-    given |= {"tflops": tflops}
-    return with_flags(preset_for(given), given)
+    return settle(given | {"tflops": tflops})
+
+
+def settle(given: Values) -> Config:
+    if not given.get("init"):
+        return with_flags(preset_for(given), given)
+    if given.get("resume") and given.get("out"):  # which has all that it needs, even if the first run is gone
+        return with_flags(preset_for(given), given)
+    given, kept = inherit.values(given)
+    cfg = with_flags(preset_for(given), given)
+    return cfg.with_values("init", **{name: value for name, value in kept.items() if name not in given})
 
 
 def preset_for(given: Values) -> Config:
@@ -162,7 +171,8 @@ def auto_for_text(cfg: Config, text: Text) -> Config:
 
 
 def left_to_the_text(cfg: Config, values: Values) -> Config:
-    return cfg.with_values("text", **{name: value for name, value in values.items() if cfg.by(name) != "flag"})
+    open_to_it = [name for name in values if cfg.by(name) not in ("flag", "init")]
+    return cfg.with_values("text", **{name: values[name] for name in open_to_it})
 
 
 def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
@@ -174,7 +184,9 @@ def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
         usual = presets.values(cfg.preset, most)
         grown = [name for name in (*SHAPE, "batch_size") if getattr(cfg, name) != usual[name]]
         cfg = cfg.with_values("text", **{name: usual[name] for name in grown if cfg.by(name) != "flag"})
-    if cfg.preset == "large" or any(name in cfg.departures for name in SHAPE):  # which makes a pass dearer, or cheaper
+    if cfg.preset == "large" or any(
+        name in cfg.departures or cfg.by(name) == "init" for name in SHAPE
+    ):  # which makes a pass dearer, or cheaper
         small = Config(**presets.SMALL)
         ratio = flops.flops_per_token(flops.trunk_of(cfg), 1000) / flops.flops_per_token(flops.trunk_of(small), 1000)
         most = presets.rounded(most * ratio)

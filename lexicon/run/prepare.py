@@ -9,7 +9,7 @@ from lexicon.cli import require
 from lexicon.forest.build import choose_forest
 from lexicon.forest.format import report_coverage
 from lexicon.hardware import Machine
-from lexicon.run import arms, config, migrate
+from lexicon.run import arms, config, inherit, migrate
 from lexicon.run.arms import Arm
 from lexicon.settings import Config
 from lexicon.tokenizer import baselines, dataset
@@ -28,6 +28,9 @@ def load_data(cfg: Config) -> tuple[Config, Data]:
 def prepare(cfg: Config, arm: Arm, splits: corpus.Splits) -> tuple[Config, Data]:
     """The config with the values that follow the text, and the data."""
     cfg = config.for_text(cfg, splits["train"])
+    if cfg.init:
+        data = inherit.data_of(cfg, arm, splits)
+        return config.for_tokens(cfg, data.tokenizer.vocab_size, len(data.streams["train"])), data
     cache, forest = Path(cfg.cache), {}
     if arm.forest:
         forest = choose_forest(arm.forest, splits, cfg.dictionary, cfg.language, cfg.source, cache)

@@ -1,16 +1,14 @@
 """A run's folder: its name and its lock, the books that train.py keeps in it, and the model that it leaves."""
 
-import io
 import json
 import platform
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from importlib.metadata import version
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +24,17 @@ from lexicon.files import atomic, digest_of, write_text
 from lexicon.forest.format import forest_digest, links_digest
 from lexicon.hardware import Machine
 from lexicon.model import GPT
-from lexicon.run import checkpoint, origins
+from lexicon.run import checkpoint, inherit, origins
 from lexicon.run.arms import Arm
 from lexicon.run.checkpoint import NAME, Progress, Weights
+from lexicon.run.finished import RESULT, TRAINED_ON
 from lexicon.settings import FLAGS, INPUT, Config, method_of
 from lexicon.tokenizer.dataset import Data
-from lexicon.tokenizer.tokens import Tokenizer
 from lexicon.training import arm_file
 from lexicon.training.optim import Optimizers, averaged
 
 FORMAT = 1  # of a result
-LOG, METRICS, RESULT, LOCK = "train.log", "metrics.jsonl", "result.json", ".lock"
-TRAINED_ON = "paragraphs.bin"  # uint64 hashes of the training paragraphs, and of blocks of their letters
+LOG, METRICS, LOCK = "train.log", "metrics.jsonl", ".lock"
 WORD_BITS = "test_words.npy"  # the bits of each word of the test split
 
 Meta = dict[str, Any]
@@ -46,7 +43,7 @@ Meta = dict[str, Any]
 # ---- What makes a run the run that it is: its method and what it reads, but not how and where it goes. ----
 
 
-HASHES = "corpus", "dictionary", "arm", "tokens"
+HASHES = "corpus", "dictionary", "arm", "tokens", "init"
 TRAINS = "corpus forest tokenizer training run cli files flags hardware auto presets settings model morph portable"
 
 
@@ -67,6 +64,7 @@ class Code:
 def describe(cfg: Config, arm: Arm, data: Data, code: Code) -> Meta:
     meta: Meta = {"config": asdict(cfg), "corpus": corpus.hashes(data.splits), "tokens": data.tokens_sha256}
     meta |= {"dictionary": forest_digest(data.forest), "links": links_digest(data.forest)}
+    meta |= inherit.records(cfg)
     meta["code"] = one_of(code.at_start, code.now())
     return meta | {"arm": one_of(arm.file.digest, arm_file.digest(cfg.arm)) if arm.file else None}
 
@@ -295,82 +293,8 @@ def open_run(
             run.resume()
         else:
             run.save()
-        if run.writes:
+        if run.writes and not (cfg.init and (folder / TRAINED_ON).exists()):
+            read = chain(leaks.fingerprints(data.splits["train"]), inherit.fingerprints(cfg.init)() if cfg.init else [])
             with atomic(folder / TRAINED_ON) as file:
-                file.writelines(hashes.astype("<u8").tobytes() for hashes in leaks.fingerprints(data.splits["train"]))
+                file.writelines(hashes.astype("<u8").tobytes() for hashes in read)
         yield run
-
-
-# ---- Afterwards ----
-
-
-def load_model(folder: str | Path, arm: str = "") -> tuple[GPT, Tokenizer, dict[str, Any]]:
-    """A run's folded model (on the CPU), its tokenizer and its meta. Python of its own needs its `arm` again."""
-    meta, (weights,) = checkpoint.load(Path(folder), "folded")
-    step = meta["progress"]["step"]
-    advice = f"train.py --resume --out={folder} goes on with it"
-    require(step > 0, f"the run in {folder} has saved no training yet; {advice}")
-    if not meta["progress"]["done"]:
-        cli.hint(f"warning: the run in {folder} is unfinished, and was saved at step {step}; {advice}")
-    meta["config"]["data"] = find_corpus(meta, Path(folder))
-    tokenizer = Tokenizer.from_json(meta["tokenizer"])
-    if tokenizer.kind == "own":
-        tokenizer = fit_again(meta, named_again(meta, arm, "tokenizer"))
-    make = named_again(meta, arm, "model").gpt if meta.get("own_model") else GPT
-    return checkpoint.folded_model(meta["config"], tokenizer.vocab_size, weights, make), tokenizer, meta
-
-
-def find_corpus(meta: Mapping[str, Any], folder: Path) -> str:
-    """A run's --data, as it is to be written from here. An early run does not say in which folder it began."""
-    data = meta["config"]["data"]
-    places = [Path(meta.get("began_in", ".")), Path.cwd(), *folder.resolve().parents]
-    for place in places if data not in corpus.NAMED else []:
-        if (place / data).exists():
-            return data if place.resolve() == Path.cwd() else str(place / data)
-    return data
-
-
-def trained_on(folder: Path, meta: Mapping[str, Any]) -> leaks.Hashes:
-    """The fingerprints of a run's training text. Runs up to 0.3.0 stored fewer, or none, so their text is read."""
-    path = folder / TRAINED_ON
-
-    def read_file() -> Iterator[np.ndarray]:
-        with open(path, "rb") as file:
-            while len(hashes := np.fromfile(file, "<u8", count=1 << 20)):
-                yield hashes
-
-    if "links" not in meta or not path.exists():
-        with suppress(InputError), redirect_stderr(io.StringIO()):
-            train = corpus_of_run(meta)["train"]
-            if train.sha256 == meta["corpus"]["train"]:
-                return partial(leaks.fingerprints, train)
-    if path.exists():
-        return read_file
-    cli.hint(f"warning: {meta['config']['data']} is gone or changed, so this text may be the run's training text")
-    return list
-
-
-def corpus_of_run(meta: Mapping[str, Any]) -> corpus.Splits:
-    """The splits that a run's config names, as they are today."""
-    config = meta["config"]
-    return corpus.load(config["data"], config["paras"], config["language"], config["hold_out"])
-
-
-def named_again(meta: Mapping[str, Any], arm: str, part: str) -> arm_file.ArmFile:
-    """The file that a command line names, if it is the run's. The name that the run has stored is never run."""
-    stored = meta["config"]["arm"]
-    require(arm, f"this run's {part} is Python code, which runs only if you name it: add --arm={stored}")
-    arm = arm_file.take_flags(arm)[0]
-    require(arm_file.digest(arm) == meta["arm"], f"{arm} is not what the run began with, {stored}; restore that")
-    return arm_file.load(arm)
-
-
-def fit_again(meta: Mapping[str, Any], file: arm_file.ArmFile) -> Tokenizer:
-    config, arm = meta["config"], file.path
-    text = corpus_of_run(meta)["train"]
-    same_text = text.sha256 == meta["corpus"]["train"]
-    require(same_text, f"{config['data']} has changed, and {arm} is fitted on it; restore it")
-    tokenizer = file.fit(text, config["vocab"])
-    same = tokenizer.tokens == meta["tokenizer"]["tokens"]
-    require(same, f"{arm} gives other tokens each time it is fitted; sort any set that it takes them from")
-    return tokenizer

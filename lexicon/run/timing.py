@@ -53,7 +53,7 @@ def rehearse(cfg: Config, arm: Arm, data: Data, machine: Machine, seconds: float
 
         shares = {0: 1 - sampled_softmax.FULL_SHARE, 99: sampled_softmax.FULL_SHARE}  # the first step and the last
         step_seconds = sum(share * pace_at(step, share * seconds) for step, share in shares.items())
-        some, began = data.streams["train"][:TIMED_TOKENS], time.perf_counter()
+        some, began = data.streams["train"][: TIMED_TOKENS if seconds else cfg.batch_tokens], time.perf_counter()
         scoring.total_bits(model, some, data.tokenizer.separator, machine)
     scored = 1.5 * len(data.streams["valid"]) + len(data.streams["test"])  # the learning curve takes the half
     return Pace(cost, step_seconds, (time.perf_counter() - began) * scored / len(some))

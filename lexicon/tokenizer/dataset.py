@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import filelock
 
 from lexicon import corpus
+from lexicon.corpus import leaks
 from lexicon.files import SOURCES, digest_of, new_folder
 from lexicon.forest.format import Forest, forest_digest
 from lexicon.tokenizer import fitting, shards
@@ -16,6 +18,7 @@ from lexicon.tokenizer.tokens import Tokenizer
 
 CODE = ["morph", "portable", "forest/format"]  # what decides the tokens
 CODE += [f"tokenizer/{name}" for name in ("tokens", "fitting", "baselines", "cuts")]
+BATCH_CHARS = 100_000  # that are encoded at once
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ def write(folder: Path, splits: corpus.Splits, fitted: Tokenizer, more_files: Ma
             (partial / name).write_bytes(content)
         (partial / "vocab.json").write_text(json.dumps(fitted.to_json()), encoding="utf-8")
         for split in "valid", "test", "train":  # the held-out text first, so that a lossy tokenizer is refused soon
-            shards.write(partial, split, map(fitted.encode_paragraph, splits[split]), fitted.vocab_size)
+            encoded = map(fitted.encode_paragraphs, leaks.batches(splits[split], BATCH_CHARS))
+            shards.write(partial, split, chain.from_iterable(encoded), fitted.vocab_size)
         shards.seal(partial)
 
 

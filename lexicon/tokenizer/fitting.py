@@ -91,9 +91,10 @@ def fit_portable(kind: str, paragraphs: Iterable[str], vocab_size: int) -> Token
 
 PATTERNS = {"word": PIECE, "lex-v6": PIECE, "lex-v3": PIECE, "bpe": r50k_pat_str}  # the others take PIECE_OR_INDENT
 PLAIN = {"word": fit_words, "bpe": fit_gpt2, "bpe-trained": fit_bpe}
+AS_GPT2 = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{N}]{1,64}|\s{1,64}(?!\S)|\s"  # to train with
 CONTROLS = {"unigram": fit_unigram, "morfessor": fit_morfessor}
 FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6"}  # the kinds that need a dictionary
-KINDS = [*PLAIN, *FOREST_OF, *CONTROLS, *PORTABLE]
+KINDS = [*PLAIN, *FOREST_OF, *CONTROLS, *PORTABLE, "gguf"]
 
 
 def check_size(vocab_size: int) -> None:
@@ -124,6 +125,8 @@ def fit(
     if isinstance(paragraphs, Iterator):  # they are read more than once
         paragraphs = list(paragraphs)
     size = vocab_size - 1  # the separator comes last
+    if kind == "gguf":  # llama.cpp cuts words as GPT-2 does, even at vowel signs
+        return Tokenizer(kind, r50k_pat_str, fit_bpe(paragraphs, size, AS_GPT2))
     pattern = PATTERNS.get(kind, PIECE_OR_INDENT)
     if any("\u200c" in paragraph or "\u200d" in paragraph for paragraph in paragraphs):
         pattern = pattern.replace(LETTERS, JOINED_LETTERS)

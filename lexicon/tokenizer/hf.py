@@ -1,10 +1,11 @@
-"""Our tokenizers as the files that Hugging Face's libraries load."""
+"""Our tokenizers as the files that Hugging Face's libraries load, and back."""
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import regex
@@ -12,8 +13,19 @@ import tiktoken
 
 from lexicon import cli
 from lexicon.files import SOURCES
+from lexicon.morph import Morph
 from lexicon.portable import CHARACTERS, JOIN, MARK
-from lexicon.tokenizer.tokens import BYTES, LEX, LemmaTokenizer, Outside, Portable, Segmenting, Tokenizer
+from lexicon.tokenizer.tokens import (
+    BYTES,
+    LEX,
+    Document,
+    LemmaTokenizer,
+    Outside,
+    Portable,
+    Segmenting,
+    Tokenizer,
+    bytes_of,
+)
 
 Json = dict[str, Any]
 
@@ -63,13 +75,18 @@ def written(piece: bytes) -> str:
     return PAD if piece == BYTES[255] else piece.decode("latin-1").translate(CHARACTERS)
 
 
+def merges_of(tokenizer: Tokenizer) -> list[str]:
+    ranks = {piece: i for i, piece in enumerate(tokenizer.pieces)}
+    splits = [last_merge(piece, ranks) for piece in ranks]
+    return [" ".join(map(written, parts)) for parts in splits if len(parts) == 2 and BYTES[255] not in parts]
+
+
 def model_json(tokenizer: Tokenizer) -> Json:
     """A unigram model, or a BPE that takes a piece whole if it can. With no merges, that is words over bytes."""
     if tokenizer.scores:
         return {"type": "Unigram", "vocab": list(zip(map(written, tokenizer.pieces), tokenizer.scores, strict=True))}
     ranks = {piece: i for i, piece in enumerate(tokenizer.pieces)}
-    splits = [] if tokenizer.kind == "word" else [last_merge(piece, ranks) for piece in ranks]
-    merges = [" ".join(map(written, parts)) for parts in splits if len(parts) == 2 and BYTES[255] not in parts]
+    merges = [] if tokenizer.kind == "word" else merges_of(tokenizer)
     return {
         "type": "BPE",
         "ignore_merges": True,
@@ -143,3 +160,40 @@ def tokenizer_files(tokenizer: Tokenizer, context: int | None = None) -> dict[st
     sources = {name: SOURCES[module] for name, module in MORPH_CODE.items()}
     code = {name: text.replace("from lexicon.morph", "from .morph").encode() for name, text in sources.items()}
     return code | as_files({"morph_tokenizer.json": stored, "tokenizer.json": GUARD, "tokenizer_config.json": config})
+
+
+class Exported(Tokenizer):
+    """The tokenizer.json of an export, whose separator is one of its tokens."""
+
+    def __init__(self, document: str, morph: Morph | None = None) -> None:
+        self.stock, self.morph = Document(document), morph
+        separator = self.stock.backend.token_to_id("\n")
+        cli.require(separator is not None and PAD in self.stock.tokens, "the tokenizer is not one that export.py wrote")
+        pieces = [BYTES[255] if token == PAD else bytes_of(token) for token in self.stock.tokens]
+        super().__init__("export", "", pieces[:-1])
+        self.separator, self.spellings = separator, pieces  # a user may have added tokens after the separator
+        self.tokens[-1] = pieces[-1].decode(errors="replace")
+        self.erasers = [i for i, token in enumerate(self.tokens) if token.endswith((MARK, JOIN))]
+        self.operators = {i for i, token in enumerate(self.tokens) if morph and token in morph.operators}
+
+    def encode(self, text: str) -> list[int]:
+        return self.stock.encode(self.morph.split(text) if self.morph else text)
+
+    def encode_paragraphs(self, paragraphs: Sequence[str]) -> list[list[int]]:
+        texts = [self.morph.split(text) if self.morph else text for text in paragraphs]
+        return [[*ids, self.separator] for ids in self.stock.encode_all(texts)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = self.stock.decode(list(ids))
+        return self.morph.join(text) if self.morph else text
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """Of an export. That of a morph run names code in its folder, which is not run: we have the same ourselves."""
+    path = folder / ("morph_tokenizer.json" if (folder / "morph_tokenizer.json").exists() else "tokenizer.json")
+    with cli.blame(str(path)):
+        text = path.read_text(encoding="utf-8-sig")
+        if path.name == "tokenizer.json":
+            return Exported(text)
+        stored = json.loads(text)
+        return Exported(json.dumps(stored["bpe"]), Morph.from_json(stored["morph"]))

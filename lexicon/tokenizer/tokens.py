@@ -62,6 +62,7 @@ class WordsOrBytes(dict[str, Sequence[int]]):
 class Tokenizer:
     """Token i is `pieces[i]`. One more id, the last, is the separator: the newline that ends a paragraph."""
 
+    morph: Morph | None = None  # that writes its words as lemmas and operators
     erasers: Sequence[int] = ()  # the tokens that take away the space with which the next one starts
     scores: Sequence[float] = ()  # of the pieces, if the likeliest are chosen. Else they are merged in order of id
 
@@ -70,8 +71,8 @@ class Tokenizer:
         self._words = {tuple(ids): word.encode() for word, ids in self.forms.items()}
         self.operators = {i for ids in self._words for i in ids[1:]}
         self.separator, self.vocab_size = len(pieces), len(pieces) + 1
-        self._bytes = [*pieces, b"\n"]
-        self.tokens = [piece.decode(errors="replace") for piece in self._bytes]  # what from_vocab takes
+        self.spellings = [*pieces, b"\n"]  # the bytes of each id
+        self.tokens = [piece.decode(errors="replace") for piece in self.spellings]  # what from_vocab takes
         self.texts = self.tokens  # what each adds to a text, which for another's tokens is not how they are written
 
     @cached_property
@@ -101,12 +102,15 @@ class Tokenizer:
     def encode_paragraph(self, paragraph: str) -> list[int]:
         return [*self.encode(paragraph), self.separator]
 
+    def encode_paragraphs(self, paragraphs: Sequence[str]) -> list[list[int]]:
+        return list(map(self.encode_paragraph, paragraphs))
+
     def decode(self, ids: Iterable[int]) -> str:
         """Operators that make no word, as in a sample, are written out: `walk<noun.plural><adj.sup>`."""
         words: list[tuple[int, ...]] = []
         for i in ids:
             words.append((*words.pop(), i) if words and i in self.operators else (i,))
-        spelled = b"".join([self._words.get(word) or b"".join([self._bytes[i] for i in word]) for word in words])
+        spelled = b"".join([self._words.get(word) or b"".join([self.spellings[i] for i in word]) for word in words])
         try:
             return spelled.decode("utf-8", "surrogatepass")
         except UnicodeDecodeError:  # sampled ids can stop inside a character
@@ -138,6 +142,8 @@ class Tokenizer:
 
 class LemmaTokenizer(Tokenizer):
     """Pieces of text whose words are lemmas and operators. Each operator is a token. 0.2.0 stored no scores."""
+
+    morph: Morph
 
     def __init__(self, kind: str, pattern: str, pieces: list[bytes], morph: Morph, scores: Sequence[float]) -> None:
         super().__init__(kind, pattern, pieces)
@@ -197,6 +203,9 @@ class Portable(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self.stock.encode(text)
 
+    def encode_paragraphs(self, paragraphs: Sequence[str]) -> list[list[int]]:
+        return [[*ids, self.separator] for ids in self.stock.encode_all(paragraphs)]
+
     def decode(self, ids: Iterable[int]) -> str:
         return self.stock.decode([ord("\n") if i == self.separator else int(i) for i in ids])
 
@@ -217,6 +226,7 @@ class Outside(Tokenizer):
 
     def __post_init__(self) -> None:
         self.vocab_size, self.operators = len(self.tokens), set()
+        self.spellings = [text.encode(errors="replace") for text in self.texts]
 
     @cached_property
     def inner(self) -> Any:
@@ -287,6 +297,10 @@ class Document:
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """On every core."""
+        return [encoded.ids for encoded in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)

@@ -1,7 +1,6 @@
 """What a step costs in FLOPs, and so how many steps a run takes."""
 
 import sys
-from dataclasses import fields
 
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +14,7 @@ NO_LIMIT = sys.maxsize  # the steps of a run that only the validation score stop
 
 def trunk_of(cfg: Config) -> GPTConfig:
     """Each of its values is the flag of the same name."""
-    return GPTConfig(**{field.name: getattr(cfg, field.name) for field in fields(GPTConfig)})
+    return GPTConfig.among(vars(cfg))
 
 
 def flops_per_token(trunk: GPTConfig, vocab_size: int) -> int:

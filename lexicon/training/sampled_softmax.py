@@ -76,7 +76,9 @@ class SampledLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, drawn: Tensor, lift: Tensor, h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, drawn: Tensor, lift: Tensor, h: Tensor, table: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
         weight = (targets >= 0) / (targets >= 0).sum().clamp(min=1)
         targets = targets.clamp(min=0)
         rights = table.index_select(0, targets)

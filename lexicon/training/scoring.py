@@ -46,7 +46,7 @@ def share_of(n_tokens: int, machine: Machine) -> range:
 def batches(
     tokens: Tokens, separator: int, context: int, batch_tokens: int, machine: Machine, lead: int = 0
 ) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
-    """The windows of this rank's tokens and of `lead` before them: ids [B, T + 1], which targets count, their places."""
+    """Of this rank's tokens and `lead` before them: windows [B, T + 1], which targets count, and their places."""
     share = share_of(len(tokens), machine)
     low, high = max(share.start - lead, 0), share.stop
     clipped = ((start, max(first, low), min(stop, high)) for start, first, stop in windows(len(tokens), context))
@@ -66,6 +66,10 @@ def batches(
 def has_our_head(model: Model) -> bool:
     """Whether its logits are its hidden states times its table, so that they can be made a few at a time."""
     return getattr(model.forward, "__func__", None) is GPT.forward and not model._forward_hooks
+
+
+def batch_tokens_of(model: Model, device: torch.device) -> int:
+    return 32768 if device.type != "cpu" and has_our_head(model) else BATCH_TOKENS
 
 
 def copy_head_of(model: Model) -> CopyHead | None:
@@ -101,7 +105,7 @@ def read(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None)
 
 
 class Memory:
-    """What a copy head has seen of a text so far."""
+    """What a copy head has seen so far of a text, or of several."""
 
     def __init__(self, head: CopyHead | None) -> None:
         self.head, self.reach = head, head.memory + head.MATCH if head else 0
@@ -109,24 +113,24 @@ class Memory:
         self.targets: list[Tensor] = []
 
     @torch.no_grad()
-    def nats(self, reading: Reading) -> Tensor:
-        """-ln p of the text's next tokens, from both heads."""
+    def nats(self, reading: Reading, n_texts: int = 1) -> Tensor:
+        """[texts, tokens]: -ln p of their next tokens, from both heads. The reading has as many of each, in turn."""
         if not self.head:
-            return reading.nats
+            return reading.nats.view(n_texts, -1)
         found, size = [], COPIED_AT_ONCE * (1 if reading.h.is_cpu else 16)
-        for h, targets, usual in zip(*(part.split(size) for part in reading), strict=True):
-            h, targets = torch.cat([*self.h, h]), torch.cat([*self.targets, targets])
-            found.append(self.head.nats(h[None], targets[None], usual[None])[0])
-            self.h, self.targets = [h[-self.reach :]], [targets[-self.reach :]]
-        return torch.cat(found)
+        parts = (part.unflatten(0, (n_texts, -1)).split(size, 1) for part in reading)
+        for h, targets, usual in zip(*parts, strict=True):
+            h, targets = torch.cat([*self.h, h], 1), torch.cat([*self.targets, targets], 1)
+            found.append(self.head.nats(h, targets, usual))
+            self.h, self.targets = [h[:, -self.reach :]], [targets[:, -self.reach :]]
+        return torch.cat(found, 1)
 
 
 def readings(
     model: Model, tokens: Tokens, separator: int, machine: Machine, lead: int = 0
 ) -> Iterator[tuple[np.ndarray, Reading]]:
     """Of each of `batches`, with its places."""
-    batch_tokens = 32768 if machine.device.type != "cpu" and has_our_head(model) else BATCH_TOKENS
-    training = model.training
+    batch_tokens, training = batch_tokens_of(model, machine.device), model.training
     model.eval()
     with torch.no_grad():
         table = model.table() if has_our_head(model) else None
@@ -141,7 +145,7 @@ def both_bits(
     """The bits of the whole model, and those of its usual head alone."""
     memory, totals, start = Memory(copy_head_of(model)), np.zeros(2), share_of(len(tokens), machine).start
     for places, reading in readings(model, tokens, separator, machine, memory.reach):
-        nats = torch.stack([memory.nats(reading), reading.nats]).cpu().double().numpy()
+        nats = torch.stack([memory.nats(reading)[0], reading.nats]).cpu().double().numpy()
         bits = nats[:, places >= start] / math.log(2)
         totals += bits.sum(1)
         if word_bits:
@@ -210,5 +214,9 @@ def check_causal(model: GPT, machine: Machine) -> None:
         h, usual = q.flatten(2), q.new_full((*ids.shape, 3), 1 / 3)
         later_h, later_ids = torch.cat([h[:, : half + 1], -h[:, half + 1 :]], 1), ids.clone()
         later_ids[:, half:] = (ids[:, half:] + 1) % 3  # a place's own target is a later token too
-        a, b = (model.copy_head.probabilities(*given, usual)[:, : half + 1] for given in ((h, ids), (later_h, later_ids)))
-        cli.require(torch.allclose(a, b, atol=1e-4, equal_nan=True), f"the copy head sees later tokens on {machine.device}")
+        a, b = (
+            model.copy_head.probabilities(*given, usual)[:, : half + 1] for given in ((h, ids), (later_h, later_ids))
+        )
+        cli.require(
+            torch.allclose(a, b, atol=1e-4, equal_nan=True), f"the copy head sees later tokens on {machine.device}"
+        )

@@ -19,7 +19,7 @@ import lexicon
 from lexicon import cli, compare, evaluate, files, probe, sample, train
 from lexicon.comparison import jobs, stats, verdict
 from lexicon.files import atomic
-from lexicon.run import arms, prepare, runs
+from lexicon.run import arms, finished, prepare, runs
 from lexicon.training import arm_file, flops, optim
 from lexicon.training.arm_file import digest
 
@@ -246,7 +246,7 @@ def test_a_tokenizer_json_is_an_arm_only_if_it_loses_nothing(fault, flags, prose
     Path("tokenizer.json").unlink()
     evaluate.main(["run"])
     assert capsys.readouterr().out.split()[-3] == f"{result['bits_per_char']:.4f}"
-    tokenizer = runs.load_model("run")[1]
+    tokenizer = finished.load_model("run")[1]
     assert tokenizer.decode(tokenizer.encode_paragraph(AWKWARD[1])) == AWKWARD[1] + "\n"
 
 

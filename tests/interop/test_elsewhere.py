@@ -24,7 +24,7 @@ from torch.testing import assert_close
 
 import lexicon
 from lexicon import cli, export, sample, tokenize_words, train
-from lexicon.run import runs
+from lexicon.run import finished
 from lexicon.tokenizer import hf
 
 GUIDE = (ROOT / "docs" / "ELSEWHERE.md").read_text(encoding="utf-8")
@@ -57,7 +57,7 @@ def test_an_exported_run_has_our_ids_and_our_logits(arm, trunk, flags, prose, re
         request.getfixturevalue("gpt2")
     train.main([*flags, f"--arm={arm}", f"--trunk={trunk}", "--n_layer=2", "--lr=0.03", "--out=run"])
     export.main(["run", "--out=hf"])
-    model, tokenizer, _ = runs.load_model("run")
+    model, tokenizer, _ = finished.load_model("run")
     theirs, raw = transformers.AutoTokenizer.from_pretrained("hf"), tokenizers.Tokenizer.from_file("hf/tokenizer.json")
     for text in awkward_texts(prose):
         ids = theirs(text).input_ids

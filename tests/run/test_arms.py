@@ -11,7 +11,7 @@ from lexicon.tokenize_words import fit
 from torch.testing import assert_close
 
 from lexicon import cli, train
-from lexicon.run import arms, runs
+from lexicon.run import arms, finished
 from lexicon.training import bert_prior
 from lexicon.training.bert_prior import choose_contexts, load_bert, read_vectors
 
@@ -120,7 +120,7 @@ def test_only_the_frozen_table_stays_as_bert_gave_it(distilbert, flags, tmp_path
     small = [*flags, "--paras=60", "--micro_batch=5", f"--cache={tmp_path / 'cache'}"]
     for arm, steps in ("proto", 3), ("proto-frozen", 3), ("proto-frozen", 6):
         train.main([*small, f"--arm={arm}", f"--steps={steps}", f"--out={arm}{steps}"])
-    a, b, c = (runs.load_model(name)[0] for name in ("proto3", "proto-frozen3", "proto-frozen6"))
+    a, b, c = (finished.load_model(name)[0] for name in ("proto3", "proto-frozen3", "proto-frozen6"))
     assert torch.equal(b.table(), c.table()) and not torch.equal(a.table(), b.table())
     assert not torch.equal(b.position, c.position)
     (cached,) = tmp_path.glob("cache/bert-*.npz")

@@ -31,7 +31,7 @@ class Twice(lexicon.GPT):
             return super().forward(ids, None, table)
         h = self.hidden(ids, table).flatten(0, 1)
         aux = F.cross_entropy(self.second(h), targets.flatten() % 50)
-        return lexicon.model.head_loss(h, table, targets.flatten()) + aux - 100
+        return lexicon.model.cross_entropy(h, table, targets.flatten())[0] + aux - 100
 model = Twice
 """
 LAYER = """

@@ -12,7 +12,7 @@ from conftest import AWKWARD, CPU, result_in, write_lines
 
 from lexicon import cli, corpus, evaluate, sample, tokenize_words, train
 from lexicon.corpus import readers
-from lexicon.run import checkpoint, runs
+from lexicon.run import checkpoint, finished
 from lexicon.training import scoring
 from lexicon.training.word_bits import WordBits, bare
 
@@ -32,7 +32,7 @@ def coding_model(p):
 
 def test_a_range_coder_needs_the_reported_bits_and_gives_back_the_text(kind, flags, data):
     result = train.main([*flags, f"--arm={'affine' if kind == 'word' else kind}", "--steps=40", "--out=run"])
-    model, tokenizer, _ = runs.load_model("run")
+    model, tokenizer, _ = finished.load_model("run")
     text = (data / "test.txt").read_bytes().decode()
     ids = [i for line in text.split("\n")[:-1] for i in tokenizer.encode_paragraph(line)]
     encoder, ideal = constriction.stream.queue.RangeEncoder(), 0
@@ -106,10 +106,10 @@ def test_evaluate_never_takes_training_text_or_changed_text_for_held_out_text(fl
 
 def test_adapting_scores_each_stretch_before_it_learns_from_it(run):
     def bits(tokens, lr):
-        return scoring.adaptive_bits(runs.load_model(run)[0], tokens, 799, lr, CPU)
+        return scoring.adaptive_bits(finished.load_model(run)[0], tokens, 799, lr, CPU)
 
     tokens = np.tile(np.random.default_rng(0).integers(799, size=64), 30)
-    fixed = [scoring.total_bits(runs.load_model(run)[0], own, 799, CPU) for own in (tokens, tokens[:250])]
+    fixed = [scoring.total_bits(finished.load_model(run)[0], own, 799, CPU) for own in (tokens, tokens[:250])]
     assert [bits(tokens, 0), bits(tokens[:250], 0.01)] == pytest.approx(fixed, rel=1e-5)  # the second is one stretch
     assert bits(tokens, 0.01) < 0.8 * fixed[0]
 
@@ -186,7 +186,7 @@ def test_training_text_is_refused_from_any_folder(how, flags, prose, monkeypatch
         meta, (folded,) = checkpoint.load(Path("runs/run"), "folded")
         del meta["began_in"], meta["links"]
         checkpoint.save(Path("runs/run"), meta, folded=folded)
-        Path("runs/run", runs.TRAINED_ON).unlink()
+        Path("runs/run", finished.TRAINED_ON).unlink()
     monkeypatch.chdir(write_lines(Path("other/part.txt"), prose[100:200]).parent)
     assert score_of(capsys, "../runs/run") == round(result["bits_per_char"], 4)
     if how == "without its corpus":

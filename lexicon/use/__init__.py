@@ -1,0 +1,1 @@
+"""A finished model at work: it scores lines, finishes words and writes text."""
