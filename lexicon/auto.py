@@ -1,23 +1,50 @@
 """The rule of --preset=auto: a run's sizes and regularisation, from its text and its budget.
 
-docs/study/TUNING.md has the trials that it was fitted to.
+docs/study/TUNING.md has the trials that it rests on.
 """
 
-from lexicon.presets import Sizes, decay_for, rounded
+import math
+
+from lexicon.presets import MOST_CHARS, MOST_DECAY, SHARED, Sizes, rounded, smallness
 from lexicon.settings import Values
 
-OF_THE_TEXT = "n_layer", "n_head", "n_embd", "block_size", "batch_size", "vocab"
+OF_THE_TEXT = "n_layer", "n_head", "n_embd", "block_size", "batch_size", "vocab", "lr", "table_lr", "muon_lr"
 OF_THE_PASSES = "weight_decay", "dropout", "table_dropout", "final_lr", "average"
 
 
 def most_tflops(chars: int) -> float:
-    return rounded(800 * (chars / 1e6) ** 1.24)
+    """Past this, a text has no more to teach."""
+    return rounded(500 * (chars / 1e6) ** 1.24)
 
 
-def for_text(sizes: Sizes, chars: int, tflops: float, alphabet: int) -> Values:
-    return dict(n_layer=4, n_head=2, n_embd=64, block_size=128, batch_size=16, vocab=3000)
+def shape_for(tflops: float) -> Values:
+    """It follows the budget alone, so all arms get the same."""
+    width = 64 * (tflops / 2) ** 0.2
+    head = 32 if width < 240 else 64
+    n_head = max(round(width / head), 2)
+    context = 128 if width < 144 else 256 if width < 300 else 512
+    batch_tokens = 2 ** round(math.log2(800 * tflops ** (1 / 3)))
+    shape = dict(n_layer=max(round(2.3 * tflops**0.14), 2), n_head=n_head, n_embd=head * n_head, block_size=context)
+    return shape | dict(batch_size=max(batch_tokens // context, 2))
 
 
-def for_passes(sizes: Sizes, passes: float, steps_per_pass: float, parameters_per_token: float) -> Values:
-    decay = decay_for(sizes, steps_per_pass, passes)
-    return dict(weight_decay=decay, dropout=0.0, table_dropout=0.1 * (passes > 5), final_lr=0.2, average=0.1)
+def vocab_for(sizes: Sizes, chars: int, tflops: float, alphabet: int) -> int:
+    """As many tokens as the text has uses for, and as the budget can pay for in the head."""
+    of_the_text = sizes.vocab * math.sqrt(min(chars, MOST_CHARS) / 1e6 * smallness(chars))
+    of_the_budget = 2500 * math.sqrt(2) ** round(math.log2(tflops) / 2)  # in steps, so that few budgets need new tokens
+    return max(int(rounded(min(of_the_text, of_the_budget))), sizes.least_vocab + alphabet)
+
+
+def rate_share(n_embd: int) -> float:
+    """A wide model wants lower rates."""
+    return min(math.sqrt(96 / n_embd), 1)
+
+
+def for_passes(sizes: Sizes, n_embd: int, passes: float, steps_per_pass: float) -> Values:
+    """The more often a model reads its text, the more it must be kept from learning it by heart."""
+    repeats = min(max(math.log2(passes) / 4, 0), 1)  # from 0 at one pass to 1 at sixteen
+    forgetting = sizes.decay * min(passes, 10) ** (1 / 6) * math.sqrt(n_embd / 64) / rate_share(n_embd)
+    values = dict(weight_decay=min(forgetting / steps_per_pass, passes / 3, MOST_DECAY))
+    values |= dict(table_dropout=0.12 * repeats**2, dropout=0.0 if sizes == SHARED else 0.0)
+    values |= dict(final_lr=0.05 + 0.15 * repeats, average=0.03 + 0.09 * repeats)
+    return {name: rounded(value) for name, value in values.items()}

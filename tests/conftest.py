@@ -167,6 +167,19 @@ def flags(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def auto_flags(flags):
+    return [*flags, "--preset=auto", "--n_layer=1", "--batch_size=8"]
+
+
+@pytest.fixture(scope="session")
+def auto_run(auto_flags, tmp_path_factory):
+    """The folder of a finished run with a copy head. Copy it before you change it."""
+    folder = tmp_path_factory.mktemp("auto")
+    train.main([*auto_flags, "--steps=150", "--copy=100", f"--out={folder}"])
+    return folder
+
+
+@pytest.fixture(scope="session")
 def run(flags, tmp_path_factory):
     """The folder of a finished run. Copy it before you change it."""
     folder = tmp_path_factory.mktemp("run")

@@ -162,7 +162,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(vocab_size, scale
     torch.manual_seed(0)
     h, table = torch.randn(600, 8, requires_grad=True), (scale * torch.randn(vocab_size, 8)).requires_grad_()
     targets = torch.randint(vocab_size, (600,))
-    ours, plain = HeadLoss.apply(h, table, targets, dtype), F.cross_entropy(h @ table.T, targets)
+    ours, plain = HeadLoss.apply(h, table, targets, dtype)[0], F.cross_entropy(h @ table.T, targets)
     assert_same_with_gradients(ours, plain, [h, table], rtol=tolerance, atol=tolerance / 10)
 
 
@@ -198,7 +198,7 @@ def test_the_fast_head_has_the_second_derivative_of_the_plain_one():
     torch.manual_seed(0)
     h, table = (torch.randn(n, 4, dtype=torch.double, requires_grad=True) for n in (6, 9))
     found = []
-    for loss in model_file.head_loss, fast_cross_entropy:
-        (grad,) = torch.autograd.grad(loss(h, table, torch.tensor([0, 8, -1, 3, -100, 3])), h, create_graph=True)
+    for loss in model_file.cross_entropy, fast_cross_entropy:
+        (grad,) = torch.autograd.grad(loss(h, table, torch.tensor([0, 8, -1, 3, -100, 3]))[0], h, create_graph=True)
         found.append(torch.autograd.grad(grad.square().sum(), [h, table]))
     assert_close(*found)

@@ -162,10 +162,15 @@ def alphabet_of(text: Text) -> int:
 
 def auto_for_text(cfg: Config, text: Text) -> Config:
     asked, most = cfg.tflops or presets.AUTO["tflops"], auto.most_tflops(text.chars)
-    values = auto.for_text(sizes_of(cfg), text.chars, min(asked, most), alphabet_of(text))
+    values = auto.shape_for(min(asked, most))
+    values["vocab"] = auto.vocab_for(sizes_of(cfg), text.chars, min(asked, most), alphabet_of(text))
     if cfg.by("n_embd") == "flag":
         values["n_head"] = cfg.n_embd // 32 if cfg.n_embd % 32 == 0 else 1
+    if cfg.by("block_size") in ("flag", "init"):  # a step keeps its tokens
+        values["batch_size"] = max(values["batch_size"] * values["block_size"] // cfg.block_size, 2)
     cfg = left_to_the_text(cfg, values)
+    rates = {name: getattr(cfg, name) * auto.rate_share(cfg.n_embd) for name in ("lr", "table_lr", "muon_lr")}
+    cfg = left_to_the_text(cfg, {name: presets.rounded(rate) for name, rate in rates.items()})
     settings.check(cfg)
     return cfg.with_values("text", spend=most) if cfg.tflops and asked > most and not cfg.spend else cfg
 
@@ -184,9 +189,8 @@ def within_reach(cfg: Config, chars: int) -> tuple[Config, float | None]:
         usual = presets.values(cfg.preset, most)
         grown = [name for name in (*SHAPE, "batch_size") if getattr(cfg, name) != usual[name]]
         cfg = cfg.with_values("text", **{name: usual[name] for name in grown if cfg.by(name) != "flag"})
-    if cfg.preset == "large" or any(
-        name in cfg.departures or cfg.by(name) == "init" for name in SHAPE
-    ):  # which makes a pass dearer, or cheaper
+    reshaped = any(name in cfg.departures or cfg.by(name) == "init" for name in SHAPE)
+    if cfg.preset == "large" or reshaped:  # which makes a pass dearer, or cheaper
         small = Config(**presets.SMALL)
         ratio = flops.flops_per_token(flops.trunk_of(cfg), 1000) / flops.flops_per_token(flops.trunk_of(small), 1000)
         most = presets.rounded(most * ratio)
@@ -199,8 +203,7 @@ def for_tokens(cfg: Config, vocab_size: int, n_tokens: int) -> Config:
         return cfg
     passes = flops.rough_passes(cfg, vocab_size, n_tokens)
     if cfg.preset == "auto":
-        crowding = 12 * cfg.n_layer * cfg.n_embd**2 / n_tokens
-        return left_to_the_text(cfg, auto.for_passes(sizes_of(cfg), passes, n_tokens / cfg.batch_tokens, crowding))
+        return left_to_the_text(cfg, auto.for_passes(sizes_of(cfg), cfg.n_embd, passes, n_tokens / cfg.batch_tokens))
     decay = presets.decay_for(sizes_of(cfg), n_tokens / cfg.batch_tokens, passes)
     return replace(cfg, weight_decay=decay, repeat_decay=0.0)
 

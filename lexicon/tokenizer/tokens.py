@@ -227,6 +227,8 @@ class Outside(Tokenizer):
     def __post_init__(self) -> None:
         self.vocab_size, self.operators = len(self.tokens), set()
         self.spellings = [text.encode(errors="replace") for text in self.texts]
+        for i in (i for i, text in enumerate(self.texts) if "\ufffd" in text):
+            self.spellings[i] = b"\xff%d\xff" % i  # its bytes are not known, so it agrees only with itself
 
     @cached_property
     def inner(self) -> Any:

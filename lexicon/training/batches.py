@@ -1,7 +1,7 @@
 """The batch of each step. It depends on the seed and the step, and on no state, so a resumed run gets the same."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,11 +11,15 @@ from torch import Tensor
 from lexicon.hardware import Machine
 from lexicon.settings import Config
 from lexicon.tokenizer.shards import Tokens
+from lexicon.training.recut import Recut
+from lexicon.training.sampled_softmax import count
 
 
 class Batches:
-    def __init__(self, tokens: Tokens, cfg: Config, machine: Machine) -> None:
+    def __init__(self, tokens: Tokens, cfg: Config, machine: Machine, spellings: Sequence[bytes] = ()) -> None:
+        """`spellings` has the bytes of each token, which --recut needs."""
         self.tokens, self.cfg, self.machine = tokens, cfg, machine
+        self.recut = Recut(spellings, count(tokens, len(spellings)), cfg.recut, cfg.rare) if cfg.recut and spellings else None
 
     def at(self, step: int) -> Tensor:
         """This rank's share of the step's windows: [B, T + 1]."""
@@ -25,6 +29,8 @@ class Batches:
         for start in starts[machine.rank :: machine.world]:
             end = start + self.cfg.block_size + 1
             windows.append(np.concatenate([tokens[start:end], tokens[: max(end - len(tokens), 0)]]))  # round the ring
+            if self.recut and step < self.stop:
+                windows[-1] = self.recut(windows[-1], np.random.default_rng([self.cfg.seed, step, 4, start]))
         batch = torch.from_numpy(np.stack(windows))
         if machine.device.type == "cuda":
             return batch.pin_memory().to(machine.device, non_blocking=True)  # the host does not wait for the GPU

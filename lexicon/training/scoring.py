@@ -88,7 +88,7 @@ class Reading(NamedTuple):
 def read(model: Model, ids: Tensor, scored: Tensor, table: Tensor | None = None) -> Reading:
     """The scored targets of some windows. Pass `table` to share it between calls."""
     inputs, targets = ids[:, :-1], ids[:, 1:][scored]
-    width = 512 if ids.is_cpu else 4096  # of the vocabulary at a time, so that our logits never exist whole
+    width = max(2**19 // len(targets), 512) if ids.is_cpu else 4096  # of the vocabulary at a time, to spare memory
     if has_our_head(model):
         table = model.table() if table is None else table
         h = model.hidden(inputs, table)[scored]

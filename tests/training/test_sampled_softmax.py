@@ -45,7 +45,7 @@ def test_the_gradient_is_that_of_picking_the_target_out_of_its_sample(n_tokens, 
     targets[1] = -100
     plain = F.cross_entropy((h @ table.T + lift).masked_fill(taken == 0, -torch.inf), targets)
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-        ours = sampled_softmax.SampledLoss.apply(drawn, lift, h, table, targets)
+        ours, _ = sampled_softmax.SampledLoss.apply(drawn, lift, h, table, targets)
     assert_close(*(torch.autograd.grad(3 * loss, (h, table)) for loss in (ours, plain)), atol=tolerance, rtol=0)
 
 
@@ -57,7 +57,7 @@ def test_it_learns_the_true_chances_and_reports_the_full_loss():
     losses = []
     for _ in range(100):
         drawn, targets = torch.from_numpy(sampled_softmax.draw(chances, rng)), torch.multinomial(truth, 4096, True)
-        losses.append(sampled_softmax.SampledLoss.apply(drawn, lift, h, table, targets))
+        losses.append(sampled_softmax.SampledLoss.apply(drawn, lift, h, table, targets)[0])
     loss = torch.stack(losses).mean()
     assert torch.autograd.grad(loss, table)[0].abs().max() < 0.005
     assert loss.item() == pytest.approx(-(truth * truth.log()).sum().item(), abs=0.25)
