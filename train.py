@@ -154,7 +154,6 @@ def loop(run: runs.Run, cfg: Config, data: Data, n_steps: int, machine: Machine,
         cli.hint(f"this can take hours on a CPU (about {hours:.1f} on two cores); --preset=small takes minutes")
     compiled = cfg.compile if cfg.by("compile") == "flag" else machine.worth_compiling(expected_flops)
     batches = Batches(data.streams["train"], cfg, machine, data.tokenizer.spellings)
-    batches.stop = cfg.until * n_steps
     take_step = make_step(model, run.optimizers, batches, n_steps, compiled)
     log_every = cfg.eval_every if cfg.schedule == "constant" else max(n_steps // 20, 1)
     glimpse, glimpse_chars = scoring.opening(data.splits["valid"], data.streams["valid"], separator)

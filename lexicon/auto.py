@@ -5,11 +5,11 @@ docs/study/TUNING.md has the trials that it rests on.
 
 import math
 
-from lexicon.presets import MOST_CHARS, MOST_DECAY, SHARED, Sizes, rounded, smallness
+from lexicon.presets import MOST_CHARS, MOST_DECAY, SHARED, Sizes, rounded
 from lexicon.settings import Values
 
 OF_THE_TEXT = "n_layer", "n_head", "n_embd", "block_size", "batch_size", "vocab", "lr", "table_lr", "muon_lr"
-OF_THE_PASSES = "weight_decay", "dropout", "table_dropout", "final_lr", "average"
+OF_THE_PASSES = "weight_decay", "dropout", "table_dropout", "recut", "final_lr", "average"
 
 
 def most_tflops(chars: int) -> float:
@@ -30,8 +30,10 @@ def shape_for(tflops: float) -> Values:
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float, alphabet: int) -> int:
     """As many tokens as the text has uses for, and as the budget can pay for in the head."""
-    of_the_text = sizes.vocab * math.sqrt(min(chars, MOST_CHARS) / 1e6 * smallness(chars))
-    of_the_budget = 2500 * math.sqrt(2) ** round(math.log2(tflops) / 2)  # in steps, so that few budgets need new tokens
+    of_the_text = sizes.vocab * math.sqrt(min(chars, MOST_CHARS) / 1e6)
+    of_the_budget = 4000 * math.sqrt(2) ** round(
+        0.4 * math.log2(tflops)
+    )  # in steps, so that few budgets need new tokens
     return max(int(rounded(min(of_the_text, of_the_budget))), sizes.least_vocab + alphabet)
 
 
@@ -43,8 +45,9 @@ def rate_share(n_embd: int) -> float:
 def for_passes(sizes: Sizes, n_embd: int, passes: float, steps_per_pass: float) -> Values:
     """The more often a model reads its text, the more it must be kept from learning it by heart."""
     repeats = min(max(math.log2(passes) / 4, 0), 1)  # from 0 at one pass to 1 at sixteen
-    forgetting = sizes.decay * min(passes, 10) ** (1 / 6) * math.sqrt(n_embd / 64) / rate_share(n_embd)
+    forgetting = sizes.decay * min(passes, 10) ** (1 / 6) * (n_embd / 64) ** 0.25 / rate_share(n_embd)
     values = dict(weight_decay=min(forgetting / steps_per_pass, passes / 3, MOST_DECAY))
     values |= dict(table_dropout=0.12 * repeats**2, dropout=0.0 if sizes == SHARED else 0.0)
+    values |= dict(recut=0.6 * repeats)
     values |= dict(final_lr=0.05 + 0.15 * repeats, average=0.03 + 0.09 * repeats)
     return {name: rounded(value) for name, value in values.items()}

@@ -54,8 +54,6 @@ class Config:
     dropout: float = flag(0.0, "of the input, and of what each block adds to it", least=0, below=0.9)
     table_dropout: float = flag(0.0, "of the shared table's parts, or of another table's entries", least=0, below=0.9)
     recut: float = flag(0.0, "the chance that training cuts a rare token in two", least=0, below=1)
-    rare: float = flag(10.0, "x")
-    until: float = flag(1.0, "x")
     calibrate: bool = flag(False, "fit a temperature, and the copy head's trust, on the validation split")
 
     # The optimiser.

@@ -40,7 +40,7 @@ def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, recipe,
 @pytest.mark.parametrize("more", ["--dtype=fp32", "--dtype=auto", "--dtype=auto --compile=true", "--micro_batch=2"])
 @pytest.mark.parametrize("arm", ["portable-best", "bpe-trained"])
 def test_auto_as_a_graph_scores_like_a_cpu_run_and_resumes(flags, arm, more, monkeypatch):
-    argv = [*flags, "--preset=auto", f"--arm={arm}", "--steps=40", "--dropout=0", "--table_dropout=0"]
+    argv = [*flags, "--preset=auto", f"--arm={arm}", "--steps=40", "--recut=0.5", "--dropout=0", "--table_dropout=0"]
     on_cpu = train.main(argv)["bits_per_char"]
     argv += ["--device=cuda", *more.split()]
     assert train.main(argv)["bits_per_char"] == pytest.approx(on_cpu, abs=0.02)

@@ -28,7 +28,7 @@ from lexicon.run import checkpoint, inherit, origins
 from lexicon.run.arms import Arm
 from lexicon.run.checkpoint import NAME, Progress, Weights
 from lexicon.run.finished import RESULT, TRAINED_ON
-from lexicon.settings import FLAGS, INPUT, Config, method_of
+from lexicon.settings import FLAGS, INPUT, LENGTHS, Config, method_of
 from lexicon.tokenizer.dataset import Data
 from lexicon.training import arm_file
 from lexicon.training.optim import Optimizers, averaged
@@ -148,6 +148,8 @@ def has_flags(stored: Config, cfg: Config) -> bool:
     """Whether the same flags began a stored run. The presets and the rules may have changed since then."""
     theirs, ours = method_of(vars(stored)), method_of(vars(cfg))
     by_flag = {"arm", *stored.departures, *(name for name in ours if cfg.by(name) == "flag")}
+    if cfg.minutes and cfg.minutes == stored.minutes:  # which chose the length
+        by_flag -= set(LENGTHS)
     return all(theirs[name] == ours[name] and cfg.by(name) != "text" for name in by_flag)
 
 

@@ -36,7 +36,10 @@ def rehearse(cfg: Config, arm: Arm, data: Data, machine: Machine, seconds: float
     """Train a model for about so long, and throw it away. An arm that cannot train fails here, and at once."""
     model = arms.build_model(arm, cfg, data).to(machine.device)
     with cli.blame(split_settings(cfg.arm)[0]):
-        cost, batches = flops.step_flops(model, cfg), Batches(data.streams["train"], cfg, machine)
+        cost, batches = (
+            flops.step_flops(model, cfg),
+            Batches(data.streams["train"], cfg, machine, data.tokenizer.spellings),
+        )
         take_step = make_step(model, optim.make_optimizers(model, cfg, machine), batches, 100, cfg.compile)
         warm_up = graphs.WARM_UP + 1 if machine.device.type == "cuda" else 1
         at_once = 1 if machine.device.type == "cpu" else 10  # a GPU's queue needs several steps to fill

@@ -19,9 +19,9 @@ class Batches:
     def __init__(self, tokens: Tokens, cfg: Config, machine: Machine, spellings: Sequence[bytes] = ()) -> None:
         """`spellings` has the bytes of each token, which --recut needs."""
         self.tokens, self.cfg, self.machine = tokens, cfg, machine
-        self.recut = Recut(spellings, count(tokens, len(spellings)), cfg.recut, cfg.rare) if cfg.recut and spellings else None
+        self.recut = Recut(spellings, count(tokens, len(spellings)), cfg.recut) if cfg.recut and spellings else None
 
-    def at(self, step: int) -> Tensor:
+    def at(self, step: int, recut: bool = False) -> Tensor:
         """This rank's share of the step's windows: [B, T + 1]."""
         tokens, machine = self.tokens, self.machine
         starts = list(self.starts_in_passes(step) if self.cfg.windows == "passes" else self.random_starts(step))
@@ -29,9 +29,11 @@ class Batches:
         for start in starts[machine.rank :: machine.world]:
             end = start + self.cfg.block_size + 1
             windows.append(np.concatenate([tokens[start:end], tokens[: max(end - len(tokens), 0)]]))  # round the ring
-            if self.recut and step < self.stop:
-                windows[-1] = self.recut(windows[-1], np.random.default_rng([self.cfg.seed, step, 4, start]))
-        batch = torch.from_numpy(np.stack(windows))
+        ids = np.stack(windows)
+        if recut and self.recut:
+            draws = np.random.default_rng([self.cfg.seed, step, 4]).random((len(starts), ids.shape[1]))
+            ids = self.recut(ids, draws[machine.rank :: machine.world])
+        batch = torch.from_numpy(ids)
         if machine.device.type == "cuda":
             return batch.pin_memory().to(machine.device, non_blocking=True)  # the host does not wait for the GPU
         return batch.to(machine.device)

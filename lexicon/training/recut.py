@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 RARE = 10  # a token that the text has so often is cut half as often as the rarest
+SHARE = 0.87  # of the steps are cut. The last ones teach the model to spell a word as the tokenizer does
 
 
 def halves_of(spellings: Sequence[bytes], counts: np.ndarray) -> np.ndarray:
@@ -22,12 +23,13 @@ def halves_of(spellings: Sequence[bytes], counts: np.ndarray) -> np.ndarray:
 
 
 class Recut:
-    def __init__(self, spellings: Sequence[bytes], counts: np.ndarray, share: float, rare: float = RARE) -> None:
+    def __init__(self, spellings: Sequence[bytes], counts: np.ndarray, chance: float) -> None:
         self.halves = halves_of(spellings, counts)
-        self.chances = share * rare / (rare + counts) * (self.halves[:, 0] >= 0)
+        self.chances = chance * RARE / (RARE + counts) * (self.halves[:, 0] >= 0)
 
-    def __call__(self, window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """As many tokens, which spell the start of the same text."""
-        is_cut = rng.random(len(window)) < self.chances[window]
-        pairs = np.where(is_cut[:, None], self.halves[window], np.stack([window, np.full_like(window, -1)], 1))
-        return pairs[pairs >= 0][: len(window)]
+    def __call__(self, windows: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Windows of as many tokens, which spell the start of the same text. Each token has a uniform draw."""
+        whole = np.stack([windows, np.full_like(windows, -1)], -1)
+        pairs = np.where((draws < self.chances[windows])[..., None], self.halves[windows], whole)
+        tokens = pairs.reshape(len(windows), -1)
+        return np.take_along_axis(tokens, np.argsort(tokens < 0, kind="stable")[:, : windows.shape[1]], 1)

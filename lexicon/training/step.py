@@ -11,7 +11,7 @@ from torch import Tensor
 from lexicon.hardware import Machine
 from lexicon.model import GPT
 from lexicon.settings import Config
-from lexicon.training import graphs, optim, sampled_softmax
+from lexicon.training import graphs, optim, recut, sampled_softmax
 from lexicon.training.batches import Batches
 from lexicon.training.head import fast_cross_entropy
 from lexicon.training.optim import Optimizers
@@ -29,7 +29,7 @@ def make_step(
         optim.set_schedule(optimizers, cfg, step, n_steps, len(batches.tokens))
         seed_noise(cfg, step, machine)
         model.cross_entropy = loss_at(step)
-        return update(batches.at(step))
+        return update(batches.at(step, recut=step < recut.SHARE * n_steps))
 
     return take_step
 
