@@ -62,9 +62,9 @@ def find_budget(job: Job) -> float:
     return (n_steps * cost + 1) / 1e12  # one more, so that rounding loses no step
 
 
-def needs_full_softmax(job: Job) -> bool:
-    has_sample = bool(job.arm.model_file and job.cfg.negatives)
-    return has_sample and not arm_checks.calls_head_loss(build_model(job.arm, job.cfg, job.data))
+def has_its_own_loss(job: Job) -> bool:
+    it_matters = bool(job.arm.model_file and (job.cfg.negatives or job.cfg.copy))
+    return it_matters and not arm_checks.calls_head_loss(build_model(job.arm, job.cfg, job.data))
 
 
 def had_trials(job: Job) -> bool:
@@ -103,9 +103,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     runner = Runner(train, Path(cfg.out, "runs"), cfg.jobs or count_jobs(train.configure(rest)))
     firsts = [runner.plan(argv) for argv in flags_by_arm(names, rest).values()]
     budget = find_budget(firsts[0])
-    if any(map(needs_full_softmax, firsts)):
-        cli.hint("a model computes its own loss, so all arms take the full softmax, which is slower")
-        rest.append("--negatives=0")
+    if any(map(has_its_own_loss, firsts)):
+        cli.hint("a model computes its own loss, so all arms take the full softmax, and none has a copy head")
+        rest += ["--negatives=0", "--copy=0"]
     spend = [] if all(job.cfg.budget == budget for job in firsts) else [f"--spend={budget}"]
     flags = flags_by_arm(names, [*rest, *spend])
 

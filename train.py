@@ -99,7 +99,8 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         inherit.load_weights(model, cfg.init)
     scoring.check_causal(model, machine)
     if (cfg.negatives or cfg.copy) and arm.model_file and not arm_checks.calls_head_loss(model):
-        cli.hint("this model computes its own loss, with the full softmax; give its baseline --negatives=0")
+        lacks = "so it has the full softmax and trains no copy head"
+        cli.hint(f"this model computes its own loss, {lacks}; compare it at --negatives=0 --copy=0")
     n_tokens, separator = len(data.streams["train"]), data.tokenizer.separator
     n_steps = flops.count_steps(cfg, n_tokens, flops.step_flops(model, cfg))
     optimizers = optim.make_optimizers(model, cfg, machine)
@@ -119,7 +120,7 @@ def train(cfg: Config, machine: Machine) -> dict[str, Any]:
         figure = f"bits/char {test['bits_per_char']:.4f}"
         if cfg.schedule == "constant":
             figure = f"best {figure} @ step {run.progress.best_step}"
-        beside = {"stock_bits_per_char": test["stock_bits_per_char"]} if cfg.copy else {}
+        beside = {key: test[key] for key in BESIDE if key in test}
         if cfg.preset == "auto":
             beside["ppmd_bits_per_char"] = compressor.score(splits)
         others = [f"{BESIDE[key]} {value:.4f}" for key, value in beside.items()]

@@ -30,7 +30,7 @@ def shape_for(tflops: float) -> Values:
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float, alphabet: int) -> int:
     """As many tokens as the text has uses for, and as the budget can pay for in the head."""
-    of_the_text = sizes.vocab * math.sqrt(min(chars, MOST_CHARS) / 1e6)
+    of_the_text = (14000 if sizes == SHARED else sizes.vocab) * (min(chars, MOST_CHARS) / 1e6) ** 0.65
     of_the_budget = 4000 * math.sqrt(2) ** round(
         0.4 * math.log2(tflops)
     )  # in steps, so that few budgets need new tokens
@@ -47,7 +47,10 @@ def for_passes(sizes: Sizes, n_embd: int, passes: float, steps_per_pass: float) 
     repeats = min(max(math.log2(passes) / 4, 0), 1)  # from 0 at one pass to 1 at sixteen
     forgetting = sizes.decay * min(passes, 10) ** (1 / 6) * (n_embd / 64) ** 0.25 / rate_share(n_embd)
     values = dict(weight_decay=min(forgetting / steps_per_pass, passes / 3, MOST_DECAY))
-    values |= dict(table_dropout=0.12 * repeats**2, dropout=0.0 if sizes == SHARED else 0.0)
-    values |= dict(recut=0.6 * repeats)
+    if sizes == SHARED:
+        values |= dict(table_dropout=0.12 * repeats**2, dropout=0.0)
+    else:  # a free table has no parts to leave out
+        values |= dict(table_dropout=0.0, dropout=0.08 * repeats**2)
+    values |= dict(recut=min(repeats, 0.6))
     values |= dict(final_lr=0.05 + 0.15 * repeats, average=0.03 + 0.09 * repeats)
     return {name: rounded(value) for name, value in values.items()}

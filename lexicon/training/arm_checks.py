@@ -54,6 +54,8 @@ def admit(model: GPT, cfg: Config, data: Data, path: str) -> None:
         for parameter in trial.parameters():  # a layer that starts at zero would hide what it lets through
             parameter.add_(0.1 * torch.randn_like(parameter))
     require_causal(trial, data.streams["valid"], data.tokenizer.separator, path)
+    if model.copy_head and not calls_head_loss(model):  # several processes would wait for its gradient
+        model.copy_head.requires_grad_(False)
     with cli.blame(path):
         vars(model)["extra_flops"] = extra_flops(model, cfg.batch_size)
         vars(model)["window_flops"] = count_flops(on_the_cpu(model), random_ids(trial, 1))
