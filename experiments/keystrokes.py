@@ -9,7 +9,7 @@ gives the space after it too. Each contender has read the training split, and se
 import heapq
 import random
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -38,14 +38,15 @@ class NGrams:
 
     def __init__(self, paragraphs: Iterable[str], order: int) -> None:
         self.order = order
-        self.after: dict[tuple[str, ...], dict[str, float]] = defaultdict(Counter)
+        self.after: dict[tuple[str, ...], dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for paragraph in paragraphs:
             items = ["\n", *ITEMS.findall(paragraph)]
             for i in (i for i, item in enumerate(items) if WORDS.match(item)):
                 for start in range(max(i - order + 1, 0), i + 1):
                     self.after[tuple(items[start:i])][items[i]] += 1
         for word, count in list(self.after[()].items()):
-            self.after[()][word[0].upper() + word[1:]] += CAPITALISED * count * word[0].islower()
+            if word[0].islower():
+                self.after[()][word[0].upper() + word[1:]] += CAPITALISED * count
         self.index = cache(lambda context: (sorted(self.after[context]), sum(self.after[context].values())))
         self.best = cache(self.best_after)
 
@@ -56,7 +57,8 @@ class NGrams:
 
     def suggest(self, text: str) -> list[str]:
         fragment = LAST_WORD.match(text)[0]
-        items, scores = ["\n", *ITEMS.findall(text.removesuffix(fragment))], {}
+        items = ["\n", *ITEMS.findall(text.removesuffix(fragment))]
+        scores: dict[str, float] = {}
         for size in range(min(self.order, len(items) + 1)):  # a longer context overrules a shorter one
             found = self.best(tuple(items[len(items) - size :]), fragment)
             scores |= {word: share / BACK_OFF**size for word, share in found.items()}
@@ -77,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
     cfg = read_options(globals(), argv, folder=True)
     meta, model = finished.load_model(cfg.folder)[2], LanguageModel(cfg.folder)
     splits = finished.corpus_of_run(meta)
-    left, paragraphs = list(splits["test"]), []
+    left = list(splits["test"])
+    paragraphs: list[str] = []
     random.Random(0).shuffle(left)
     while left and sum(map(len, paragraphs)) < cfg.chars:
         paragraphs.append(left.pop())

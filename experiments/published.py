@@ -112,7 +112,7 @@ def score(model: GPT, coder: Coder, text: corpus.Text, machine: hardware.Machine
     scores = {"exact": bits / text.chars, "all_tokens": bits / padded}
     if published:  # each paragraph alone and cut short, with its first token given
         alone = (np.array(coder.encode(paragraph)[:CUT]) for paragraph in text)
-        scores["published"] = sum(scoring.total_bits(model, ids[1:], ids[0], machine) for ids in alone) / padded
+        scores["published"] = sum(scoring.total_bits(model, ids[1:], int(ids[0]), machine) for ids in alone) / padded
     return scores
 
 

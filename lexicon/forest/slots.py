@@ -52,7 +52,7 @@ def neighbours_of(row_of: dict[str, int], n_rows: int, text: Iterable[str], spel
     table = np.zeros((n_rows, 2 * CONTEXTS), np.float32)
     for place, weight in seen.items():
         table[place] = weight
-    usual = table.sum(0) / max(table.sum(), 1)
+    usual = table.sum(0) / max(float(table.sum()), 1)
     return np.sqrt((table + 10 * usual) / (table.sum(1, keepdims=True) + 10)) - np.sqrt(usual)  # rare rows are near 0
 
 

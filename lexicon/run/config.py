@@ -72,7 +72,7 @@ def settle(given: Values) -> Config:
 def preset_for(given: Values) -> Config:
     """The preset's values for the arm."""
     preset = given.get("preset", "tiny" if given.get("data") == "demo" else "study")
-    arm = given.get("arm", "portable-best" if preset == "auto" else DEFAULTS["arm"])
+    arm = str(given.get("arm", "portable-best" if preset == "auto" else DEFAULTS["arm"]))
     on_a_gpu = preset == "auto" and hardware.pick_device((DEFAULTS | given)["device"]).type == "cuda"
     cfg = Config(arm=arm, preset=preset, base=arms.base_of(arm))
     may_grow = not given.keys() & {"n_embd", "n_head", "steps"}

@@ -34,8 +34,8 @@ def prepare(cfg: Config, arm: Arm, splits: corpus.Splits) -> tuple[Config, Data]
     cache, forest = Path(cfg.cache), {}
     if arm.forest:
         forest = choose_forest(arm.forest, splits, cfg.dictionary, cfg.language, cfg.source, cache)
-    if cfg.resume and (data := migrate.data_of_run(cfg, arm.tokenizer, splits, forest)):
-        return cfg, data
+    if cfg.resume and (stored := migrate.data_of_run(cfg, arm.tokenizer, splits, forest)):
+        return cfg, stored
     if arm.file and arm.tokenizer in ("own", "json"):
         make = partial(arm.file.fit, splits["train"], cfg.vocab)
         data = dataset.cached(arm.tokenizer, [cfg.vocab, arm.file.digest], make, splits, forest, cache)

@@ -167,8 +167,8 @@ class Exported(Tokenizer):
 
     def __init__(self, document: str, morph: Morph | None = None) -> None:
         self.stock, self.morph = Document(document), morph
-        separator = self.stock.backend.token_to_id("\n")
-        cli.require(separator is not None and PAD in self.stock.tokens, "the tokenizer is not one that export.py wrote")
+        separator = self.stock.backend.get_vocab().get("\n", -1)
+        cli.require(separator >= 0 and PAD in self.stock.tokens, "the tokenizer is not one that export.py wrote")
         pieces = [BYTES[255] if token == PAD else bytes_of(token) for token in self.stock.tokens]
         super().__init__("export", "", pieces[:-1])
         self.separator, self.spellings = separator, pieces  # a user may have added tokens after the separator

@@ -210,13 +210,15 @@ def check_causal(model: GPT, machine: Machine) -> None:
         fault = f"attention in {dtype} on {machine.device} sees later tokens"
         cli.require(torch.allclose(a, b, atol=0.01), f"{fault}; update torch, or use another --dtype or --device")
     if model.copy_head:
-        ids = torch.randint(3, (1, config.block_size), generator=torch.Generator().manual_seed(0)).to(machine.device)
-        h, usual = q.flatten(2), q.new_full((*ids.shape, 3), 1 / 3)
-        later_h, later_ids = torch.cat([h[:, : half + 1], -h[:, half + 1 :]], 1), ids.clone()
-        later_ids[:, half:] = (ids[:, half:] + 1) % 3  # a place's own target is a later token too
-        a, b = (
-            model.copy_head.probabilities(*given, usual)[:, : half + 1] for given in ((h, ids), (later_h, later_ids))
-        )
-        cli.require(
-            torch.allclose(a, b, atol=1e-4, equal_nan=True), f"the copy head sees later tokens on {machine.device}"
-        )
+        check_copy_head(model.copy_head, q.flatten(2))
+
+
+def check_copy_head(head: CopyHead, h: Tensor) -> None:
+    """On three tokens, so that many runs of them match. A place's own target is a later token too."""
+    ids = torch.randint(3, h.shape[:2], generator=torch.Generator().manual_seed(0)).to(h.device)
+    usual, half = h.new_full((*ids.shape, 3), 1 / 3), h.shape[1] // 2
+    other_h = torch.cat([h[:, : half + 1], -h[:, half + 1 :]], 1)
+    other_ids = torch.cat([ids[:, :half], (ids[:, half:] + 1) % 3], 1)
+    a, b = head.probabilities(h, ids, usual), head.probabilities(other_h, other_ids, usual)
+    same = torch.allclose(a[:, : half + 1], b[:, : half + 1], atol=1e-4, equal_nan=True)
+    cli.require(same, f"the copy head sees later tokens on {h.device}; update torch, or use another --device")

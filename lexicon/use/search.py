@@ -1,6 +1,6 @@
 """From the end of a text onwards: its likeliest words by a beam search, or more text by chance."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -63,9 +63,9 @@ def word_of(ids: list[int], speller: Speller, opening: Opening) -> tuple[str, st
 
 def likeliest_words(reader: Reader, speller: Speller, opening: Opening, n: int) -> list[tuple[str, float]]:
     """A word's probability is the sum over its ways into tokens, each with any token after it that ends a word."""
-    words: dict[str, float] = Counter()
-    paths, open_words = [Path([], 1.0, False)], {}
-    p_typed = 0.0
+    words: dict[str, float] = defaultdict(float)
+    open_words: dict[int, str] = {}  # the number of a path -> its word, if that may end there
+    paths, p_typed = [Path([], 1.0, False)], 0.0
     for _ in range(LONGEST):
         p, is_free = choices(reader, speller, opening, paths)
         p_typed += sum(p[row] @ is_free[row] for row, path in enumerate(paths) if not path.is_free)

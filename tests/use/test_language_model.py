@@ -156,6 +156,19 @@ def test_every_kind_of_tokens_finishes_words_and_keeps_a_prompt(kind, auto_flags
         assert theirs.generate("If the obj", 30) == lm.generate("If the obj", 30)
 
 
+def test_any_prompt_is_kept_and_each_suggestion_finishes_its_last_word(lm):
+    rng = random.Random(0)
+    parts = ["the", " ", "  ", "Cla", "SS", "(", "'", "\n", "\t", "7", "é", "e\u0301", "안", "\ue3ff", "👩", "x" * 30]
+    for _ in range(150):
+        prompt = "".join(rng.choices(parts, k=rng.randrange(7)))
+        opening = lm.speller.opening(prompt)
+        assert lm.tokenizer.decode(opening.context[1:]) + opening.typed == prompt
+        assert lm.generate(prompt, tokens=3, temperature=1e-3).startswith(prompt)
+        words = dict(lm.suggest(prompt))
+        assert all(word.startswith(opening.fragment) and word for word in words) and sum(words.values()) < 1.0001
+        assert words or not opening.fragment, prompt
+
+
 def test_an_inflected_word_is_found_from_letters_that_its_lemma_lacks(auto_flags):
     rng = random.Random(0)
     lines = [f"The {' '.join(rng.choices(['mice', 'mouse', 'cats', 'cat', 'ran', 'run'], k=15))}" for _ in range(300)]

@@ -10,7 +10,7 @@ from lexicon import corpus
 
 def test_every_example_of_the_page_runs(capsys):
     demo, names = list(corpus.read_demo()), {}
-    write_lines(Path("text.txt"), demo[:900]), write_lines(Path("new.txt"), demo[2000:2300])
+    write_lines(Path("text.txt"), demo[:900]), write_lines(Path("new.txt"), demo[2000:2600])
     page = (ROOT / "docs/USING.md").read_text(encoding="utf-8")
     for kind, code in re.findall(r"(?s)```(sh|python)\n(.*?)```", page):
         if kind == "python":
