@@ -101,6 +101,7 @@ def print_lines(cfg: Options) -> None:
     cli.require(
         path == readers.STDIN or (path.exists() and not path.is_dir()), f"--lines needs a file, and {path} is none"
     )
+    hardware.keep_freed_memory()
     model = LanguageModel(cfg.folder, cfg.arm, cfg.device)
     with tqdm(desc="scoring", unit=" lines", unit_scale=True, leave=False, delay=1) as bar:
         for texts in leaks.batches((line.removesuffix("\n") for line in readers.read_lines(path)), LINES_CHARS):

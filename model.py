@@ -253,10 +253,10 @@ class CopyHead(nn.Module):
         query, gate, slope, bonuses = asked.split([self.WIDTH, 1, 1, self.MATCH + 1], -1)
         before, after = self.offer(h).chunk(2, -1)
         alike = query * self.WIDTH**-0.5 @ (before + after.roll(-1, 1)).mT
-        distance = distances(first, h.shape[1], h.device)
-        earlier = bonuses.to(h.dtype).gather(-1, self.matches(targets, first)) + alike
-        earlier = earlier.addcmul(slope.to(h.dtype), distance.clamp(min=1).log().to(h.dtype))
-        return torch.where(distance == 0, gate.to(h.dtype), earlier)
+        scores = bonuses.to(h.dtype).gather(-1, self.matches(targets, first)) + alike
+        scores.addcmul_(slope.to(h.dtype), by_distance(scores, lambda distance: distance.clamp(min=1).log()))
+        scores.diagonal(first, 1, 2).copy_(gate[..., 0])
+        return scores
 
     def matches(self, targets: Tensor, first: int) -> Tensor:
         """[B, T - first, T]: how many of the last tokens before two places are equal, up to MATCH."""
@@ -270,15 +270,17 @@ class CopyHead(nn.Module):
         return length.long()
 
     def shares(self, scores: Tensor) -> Tensor:
-        distance = distances(scores.shape[2] - scores.shape[1], scores.shape[2], scores.device)
-        unseen = torch.where((distance < 0) | (distance > self.memory), -math.inf, 0).to(scores.dtype)
+        unseen = by_distance(
+            scores, lambda distance: torch.where((distance < 0) | (distance > self.memory), -math.inf, 0)
+        )
         return (scores + unseen).softmax(-1)
 
     def nats(self, h: Tensor, targets: Tensor, usual: Tensor) -> Tensor:
         """-ln p of the last targets, given the usual head's own nats for those."""
         first = h.shape[1] - usual.shape[1]
         shares = self.shares(self(h, targets, first))
-        right = (targets[:, first:, None].int() == targets[:, None].int()).view(torch.uint8).tril(first - 1)
+        right = (targets[:, first:, None].int() == targets[:, None].int()).view(torch.uint8)
+        right.diagonal(first, 1, 2).zero_()  # a place has no vote of its own, and later ones have no share
         copied = (shares * right.to(shares.dtype)).sum(-1)
         own = shares.diagonal(first, 1, 2)
         return -torch.logaddexp((copied + 1e-30).log(), (own + 1e-30).log() - usual)
@@ -297,10 +299,11 @@ class CopyHead(nn.Module):
         self.memory = round(state.item())
 
 
-def distances(first: int, length: int, device: torch.device) -> Tensor:
-    """[length - first, length]: how far back each place is from those from `first` on."""
-    places = torch.arange(length, dtype=torch.float32, device=device)
-    return places[first:, None] - places
+def by_distance(scores: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """For each of the [..., last places, all places], a function of how far back the second place is."""
+    rows, columns = scores.shape[-2:]
+    values = function(torch.arange(columns - 1, -rows, -1, dtype=torch.float32, device=scores.device))
+    return values.to(scores.dtype).unfold(0, columns, 1).flip(0).contiguous()  # each diagonal has one value
 
 
 # ---- The affine table ----

@@ -65,7 +65,6 @@ class Machine:
 
     def wrap(self, model: torch.nn.Module, compiled: bool, graphs: bool) -> Callable[..., torch.Tensor]:
         """The model's forward pass for training: shared among the ranks, and compiled if asked."""
-        keep_freed_memory()
         if self.world > 1:
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         if not compiled:
@@ -146,6 +145,7 @@ def pick_device(name: str) -> torch.device:
 @contextmanager
 def start(device_name: str, dtype_name: str = "fp32") -> Iterator[Machine]:
     require(dtype_name in ("auto", *DTYPES), f"unknown --dtype={dtype_name}; choose auto, fp32 or bf16")
+    keep_freed_memory()
     device = pick_device(device_name)
     dtype = DTYPES.get(dtype_name) or (torch.bfloat16 if has_bf16(device) else torch.float32)
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

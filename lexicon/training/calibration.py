@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from lexicon.hardware import Machine
-from lexicon.model import GPT, CopyHead, distances
+from lexicon.model import GPT, CopyHead
 from lexicon.tokenizer.shards import Tokens
 from lexicon.training import scoring
 
@@ -99,9 +99,9 @@ class Sample:
         h, targets, first = text.h[None, seen], text.targets[None, seen], start - seen.start
         self.head, self.scores = head, head(h, targets, first)
         self.changes = torch.cat([functional_call(head, one, (h, targets, first)) for one in directions])
-        usual = (-text.nats[start : seen.stop, None]).exp().clamp(min=1e-20)
-        is_own = distances(first, h.shape[1], h.device) == 0
-        self.votes = torch.where(is_own, usual, targets[0, first:, None] == targets[0])  # for the right token
+        usual = (-text.nats[start : seen.stop]).exp().clamp(min=1e-20)
+        self.votes = (targets[0, first:, None] == targets[0]).float()  # for the right token
+        self.votes.diagonal(first).copy_(usual)
 
     def losses(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Each place's nats, and its gradient [places, directions]."""
