@@ -254,7 +254,7 @@ class CopyHead(nn.Module):
         before, after = self.offer(h).chunk(2, -1)
         alike = query * self.WIDTH**-0.5 @ (before + after.roll(-1, 1)).mT
         scores = bonuses.to(h.dtype).gather(-1, self.matches(targets, first)) + alike
-        scores.addcmul_(slope.to(h.dtype), by_distance(scores, lambda distance: distance.clamp(min=1).log()))
+        scores.addcmul_(slope.to(h.dtype), by_distance(scores, lambda back: back.clamp(min=1).log()))
         scores.diagonal(first, 1, 2).copy_(gate[..., 0])
         return scores
 
@@ -270,9 +270,7 @@ class CopyHead(nn.Module):
         return length.long()
 
     def shares(self, scores: Tensor) -> Tensor:
-        unseen = by_distance(
-            scores, lambda distance: torch.where((distance < 0) | (distance > self.memory), -math.inf, 0)
-        )
+        unseen = by_distance(scores, lambda back: torch.where((back < 0) | (back > self.memory), -math.inf, 0))
         return (scores + unseen).softmax(-1)
 
     def nats(self, h: Tensor, targets: Tensor, usual: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def rank_of(name):
 
 def test_a_folder_imports_only_those_before_it_and_the_package_imports_no_script():
     needs = {name: imports_of(name) for name in MODULES if name != "__init__"}
-    assert "training.step" in needs["comparison.jobs"]
+    assert "run.timing" in needs["comparison.jobs"]
     assert [(name, other) for name in needs for other in needs[name] if rank_of(other) > rank_of(name)] == []
     assert not any(needs[name] for name in COPIED)
     graphlib.TopologicalSorter(needs).prepare()

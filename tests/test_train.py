@@ -45,7 +45,7 @@ def test_one_shuffle_does_not_serve_every_seed(tokens, forest):
 
 def test_arms_of_a_stream_get_the_same_batches(flags, monkeypatch):
     batches, batch_at = [], Batches.at
-    monkeypatch.setattr(Batches, "at", lambda *args: batches.append(batch_at(*args)) or batches[-1])
+    monkeypatch.setattr(Batches, "at", lambda *args, **more: batches.append(batch_at(*args, **more)) or batches[-1])
     for arm in WORD_ARMS:
         train.main([*flags, f"--arm={arm}", "--steps=3"])
     by_arm = torch.stack(batches).unflatten(0, (len(WORD_ARMS), 3))

@@ -26,7 +26,8 @@ def download(name: str, advice: str, repo_id: str, **where: Any) -> Path:
     if isinstance(cached := hub.try_to_load_from_cache(repo_id, name, **where), str):
         return Path(cached)
     try:  # ask once first: the download itself retries for a long time
-        hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, name, **where), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        timeout = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 3600)  # its client overflows at one that stands for never
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, name, **where), timeout=timeout)
         return Path(hub.hf_hub_download(repo_id, name, **where))
     except Exception as error:  # the types differ between versions of the hub's HTTP client
         raise InputError(f"cannot download {repo_id} from Hugging Face ({type(error).__name__}); {advice}") from error

@@ -38,9 +38,14 @@ def losses(tokens: Tokens, vocab_size: int, cfg: Config, n_steps: int, device: t
         if step + 1 > (1 - FULL_SHARE) * n_steps:
             return fast_cross_entropy
         drawn = draw(chances, np.random.default_rng([cfg.seed, step, 3]))
-        return partial(SampledLoss.apply, torch.from_numpy(drawn).to(device), lift)
+        return partial(sampled_loss, torch.from_numpy(drawn).to(device), lift)
 
     return loss_at
+
+
+def sampled_loss(drawn: Tensor, lift: Tensor, h: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """`apply` is a new object whenever it is named, for which torch.compile would compile again."""
+    return SampledLoss.apply(drawn, lift, h, table, targets)
 
 
 def count(tokens: Tokens, vocab_size: int) -> np.ndarray:

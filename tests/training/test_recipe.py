@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lexicon import corpus, presets, settings, train
 from lexicon.run import arms, config
 from lexicon.settings import Config
+from lexicon.settings import Config
 from lexicon.training import flops, optim
 from lexicon.training.batches import Batches
 
@@ -63,7 +64,8 @@ def test_a_pass_predicts_every_token_once(seed):
 
 
 def test_the_trapezoid_warms_up_holds_and_decays():
-    rates = [optim.trapezoid(number, 1000, None)[0] for number in range(1000)]
+    rates = [optim.trapezoid(number, 1000, Config())[0] for number in range(1000)]
+    assert optim.trapezoid(999, 1000, Config(final_lr=0.2))[0] == pytest.approx(0.2, abs=0.002)
     assert rates[:50] == pytest.approx([(i + 1) / 50 for i in range(50)]) and set(rates[50:100]) == {1}
     assert rates[100:] == sorted(rates[100:], reverse=True) and 0 < rates[-1] < 0.002
 
@@ -142,7 +144,7 @@ def test_small_and_large_spare_the_norms_gains_and_the_studys_presets_decay_all(
         parameter.grad = torch.zeros_like(parameter)
     optimizers["optimizer"].step()
     assert (model.table().abs() < before.abs()).all()
-    assert (model.norm.weight == 1).all() == (preset in ("small", "large"))
+    assert (model.norm.weight == 1).all() == (preset in ("auto", "small", "large"))
 
 
 def test_a_run_with_no_end_decays_by_the_passes_that_it_has_made():

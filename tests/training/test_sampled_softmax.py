@@ -71,7 +71,7 @@ def test_the_last_steps_and_a_small_vocabulary_take_the_full_softmax():
 
     assert is_full(3000, 20) == [False] * 17 + [True] * 3 and is_full(3000, 1) == [True]
     assert all(is_full(2048, 20) + is_full(3000, 20, "--negatives=0") + is_full(3000, 20, "--schedule=constant"))
-    assert [name for name in presets.PRESETS if presets.values(name).get("negatives")] == ["small"]
+    assert [name for name in presets.PRESETS if presets.values(name).get("negatives")] == ["auto", "small"]
 
 
 def test_a_long_stream_is_counted_from_end_to_end(monkeypatch):
