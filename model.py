@@ -96,7 +96,7 @@ class GPT(nn.Module):
     def table(self) -> Tensor:
         """[V, d]. What dropout leaves out of it is missing from the input and the head alike."""
         dropout = self.config.table_dropout if self.training else 0.0
-        if dropout and isinstance(self.embedding, FactoredEmbedding):
+        if dropout and type(self.embedding) is FactoredEmbedding:
             return self.embedding.table(dropout)
         table = self.embedding.table() if isinstance(self.embedding, ComputedEmbedding) else self.embedding.weight
         return drop(table, dropout)
@@ -161,7 +161,7 @@ class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         d = config.n_embd
-        self.n_head, self.dropout = config.n_head, config.dropout
+        self.n_head, self.dropped_share = config.n_head, config.dropout
         self.attn_norm = nn.LayerNorm(d)
         self.qkv = nn.Linear(d, 3 * d)
         self.attn_out = nn.Linear(d, d)
@@ -175,8 +175,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, attention: Callable | None = None, turn: Turn | None = None) -> Tensor:
         q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # [B, T, heads, d / heads]
-        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropout * self.training)
-        return x + drop(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.dropout * self.training)
+        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropped_share * self.training)
+        return x + drop(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.dropped_share * self.training)
 
 
 class ModernBlock(nn.Module):
@@ -185,7 +185,7 @@ class ModernBlock(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         d = config.n_embd
-        self.n_head, self.dropout = config.n_head, config.dropout
+        self.n_head, self.dropped_share = config.n_head, config.dropout
         self.attn_norm = nn.RMSNorm(d, EPSILON)
         self.qkv = nn.Linear(d, 3 * d, bias=False)
         self.q_norm = nn.RMSNorm(d // config.n_head, EPSILON)
@@ -205,9 +205,9 @@ class ModernBlock(nn.Module):
         q, k = self.q_norm(q.to(x.dtype)), self.k_norm(k.to(x.dtype))  # autocast leaves them in bf16
         turn = turn or rotation(q)
         q, k = rotate(q, turn), rotate(k, turn)
-        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropout * self.training)
+        x = x + drop(self.attn_out((attention or attend)(q, k, v)), self.dropped_share * self.training)
         h = self.mlp_norm(x).to(product_dtype(x))  # or autocast would convert it twice
-        return x + drop(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)), self.dropout * self.training)
+        return x + drop(self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)), self.dropped_share * self.training)
 
 
 def rotation(x: Tensor) -> Turn:

@@ -89,14 +89,19 @@ def require_causal(model: GPT, tokens: Tokens, separator: int, path: str) -> Non
     real = [ids[:, :-1] for ids, _, _ in islice(scored, REAL_BATCHES)]
     with cli.blame(path):
         for ids in random_ids(model, 4, among=3), *real:
-            before, others = model.eval()(ids).log_softmax(-1), random_ids(model, len(ids))
+            before, others = log_probabilities(model.eval(), ids), random_ids(model, len(ids))
             for kept in parts_to_keep(*ids.shape):
                 kept = kept.to(ids.device)
-                after = model(torch.where(kept, ids, others))[kept].log_softmax(-1)
+                after = log_probabilities(model, torch.where(kept, ids, others))[kept]
                 same = torch.allclose(before[kept], after, atol=1e-4, equal_nan=True)
                 fault = "sees later tokens or other windows, or draws random numbers outside training"
                 require(same, f"{path}: the model {fault}")
     model.train(training)
+
+
+def log_probabilities(model: GPT, ids: Tensor) -> Tensor:
+    """A copy head reads `hidden`, which the logits need not depend on."""
+    return model.probabilities(ids).log() if model.copy_head else model(ids).log_softmax(-1)
 
 
 def parts_to_keep(n_windows: int, length: int) -> Iterator[Tensor]:

@@ -17,7 +17,7 @@ WARM_UP = 3  # steps that run as usual, in which the optimisers make their state
 def can_record(model: GPT, cfg: Config, machine: Machine) -> bool:
     """Whether steps differ in nothing but their batch, their noise and their rates. A user's code might."""
     ours = isinstance(model.embedding, FactoredEmbedding | nn.Embedding) and not arm_file.is_file(cfg.arm)
-    steady = cfg.schedule == "trapezoid" and not negatives_of(vars(cfg))
+    steady = cfg.preset == "auto" and cfg.schedule == "trapezoid" and not negatives_of(vars(cfg))
     return machine.device.type == "cuda" and machine.world == 1 and ours and steady
 
 

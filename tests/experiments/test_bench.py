@@ -7,6 +7,7 @@ from pathlib import Path
 import bench
 import bench_data
 import bench_portable
+import keystrokes
 import llama
 import peers
 import ppmd
@@ -127,3 +128,13 @@ def test_the_portable_benchmark_times_the_same_text_with_and_without_the_marks(d
     bench_portable.main([f"--data={data}", "--rounds=1"])
     ours, plain = timed
     assert ours[:2] == plain[:2] and (ours[2], plain[2]) == (False, True) and "at 0.25 of" in capsys.readouterr().out
+
+
+def test_a_typist_saves_the_keys_after_a_word_is_first_offered():
+    ngrams = keystrokes.NGrams(["the cat sat", "the cat ran", "a cow sat", "a car", "the the the"], order=3)
+    assert (
+        ngrams.suggest("a co")[0] == "cow" and ngrams.suggest("the c")[0] == "cat" and ngrams.suggest("Ca")[0] == "Cat"
+    )
+    assert keystrokes.keys_saved("the cat", ngrams.suggest, shown=3) == 3 + 2  # one key each, and the space is free
+    assert keystrokes.keys_saved("a dog", lambda text: ["x", "dog"] * text.endswith("d"), shown=2) == 1
+    assert keystrokes.keys_saved("a dog", lambda text: ["x", "dog"], shown=1) == 0

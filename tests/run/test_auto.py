@@ -157,3 +157,37 @@ def test_without_a_network_shakespeare_says_where_a_copy_goes(offline, monkeypat
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
     with pytest.raises(cli.InputError, match=r"save a copy as cache.lexicon.shakespeare\.txt"):
         corpus.load("shakespeare")
+
+
+def test_a_users_model_cannot_show_the_future_to_the_copy_head_alone(auto_flags):
+    Path("mine.py").write_text("""
+import lexicon
+class Mine(lexicon.GPT):
+    def hidden(self, ids, table):
+        return super().hidden(ids, table).roll(-1, 1)
+    def forward(self, ids, targets=None, table=None):
+        h = super().hidden(ids, self.table())
+        return h @ self.table().T if targets is None else self.head_loss(h, table, targets)
+def model(config, embedding):
+    return Mine(config, embedding)
+""")
+    assert train.main([*auto_flags, "--arm=mine.py", "--copy=0", "--steps=1"])["bits_per_char"] > 2
+    with pytest.raises(cli.InputError, match="sees later tokens"):
+        train.main([*auto_flags, "--arm=mine.py"])
+
+
+@pytest.mark.parametrize("loss", ["self.head_loss(h, table, y)", "torch.nn.functional.cross_entropy(h @ table.T, y)"])
+def test_a_users_own_loss_runs_under_auto(auto_flags, loss):
+    Path("mine.py").write_text(f"""
+import lexicon, torch
+class Mine(lexicon.GPT):
+    def forward(self, ids, targets=None, table=None):
+        if targets is None:
+            return super().forward(ids)
+        h, y = self.hidden(ids, table)[:, 1:].flatten(0, 1), targets[:, 1:].flatten()
+        return {loss}
+def model(config, embedding):
+    return Mine(config, embedding)
+""")
+    result = train.main([*auto_flags, *NOISY, "--arm=mine.py"])
+    assert result["bits_per_char"] < result["stock_bits_per_char"]

@@ -18,7 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from lexicon import corpus, presets, settings, train
 from lexicon.run import arms, config
 from lexicon.settings import Config
-from lexicon.settings import Config
 from lexicon.training import flops, optim
 from lexicon.training.batches import Batches
 
