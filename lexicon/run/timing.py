@@ -12,7 +12,7 @@ from lexicon.run import arms, prepare
 from lexicon.run.arms import Arm
 from lexicon.settings import Config
 from lexicon.tokenizer.dataset import Data
-from lexicon.training import flops, graphs, optim, sampled_softmax, scoring
+from lexicon.training import calibration, flops, graphs, optim, sampled_softmax, scoring
 from lexicon.training.arm_file import split_settings
 from lexicon.training.batches import Batches
 from lexicon.training.step import make_step
@@ -21,7 +21,7 @@ FIRST_GUESS = {"cpu": 0.15, "mps": 0.3, "cuda": 10.0}  # TFLOPs a second
 ROUNDS = 3  # at most, of guessing a budget and rehearsing the run that it gives
 REHEARSAL, LONGEST_REHEARSAL = 0.025, 10.0  # of the time that was asked for; and in seconds
 COMPILE_MINUTES = 10  # from which compiling repays its time on a GPU
-OTHER_SECONDS = 7.0  # to start Python, to calibrate, and for the compressor to choose its order
+OTHER_SECONDS = 10.0  # to start and end Python, to build the model, and for the compressor to choose its order
 OTHER_CHARS = 1.5e6  # of the training text in a second, which is read again for its hashes and its words
 TIMED_TOKENS = 8192  # that are scored in a rehearsal
 
@@ -58,7 +58,9 @@ def rehearse(cfg: Config, arm: Arm, data: Data, machine: Machine, seconds: float
         step_seconds = sum(share * pace_at(step, share * seconds) for step, share in shares.items())
         some, began = data.streams["train"][: TIMED_TOKENS if seconds else cfg.batch_tokens], time.perf_counter()
         scoring.total_bits(model, some, data.tokenizer.separator, machine)
-    scored = 1.5 * len(data.streams["valid"]) + len(data.streams["test"])  # the learning curve takes the half
+    valid = data.streams["valid"]
+    curve = 20 * len(scoring.opening(data.splits["valid"], valid, data.tokenizer.separator)[0])
+    scored = len(valid) + len(data.streams["test"]) + curve + cfg.calibrate * calibration.READ_TOKENS
     return Pace(cost, step_seconds, (time.perf_counter() - began) * scored / len(some))
 
 
