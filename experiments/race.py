@@ -1,6 +1,6 @@
 """How long does our recipe take to reach the final score of a nanoGPT-style trainer?
 
-    python experiments/race.py --data=PATH
+    python experiments/race.py --data=PATH --budgets=1.5,3,6,12
 
 The peer is a compiled GPT-2 under AdamW, with the BPE and all the values that the cpu preset has tuned for the
 baseline. Then --preset=auto trains at each budget, with its whole schedule, until it has passed the peer. Times leave
@@ -28,7 +28,7 @@ from lexicon.training.step import make_step
 data = "wikitext"  # wikitext, a file or a folder
 paras = 10000  # use the first N training paragraphs
 tflops = 25.0  # the peer's budget
-budgets = "1.5,3,6,12"  # ours, in TFLOPs, from the smallest, with commas between
+budgets = "5,7,10,14"  # ours, in TFLOPs, from the smallest, with commas between
 device = "auto"  # auto, cpu, cuda[:N] or mps
 dtype = "auto"  # fp32 or bf16, for both
 

@@ -432,7 +432,7 @@ def test_attach_builds_the_table_of_our_runs(run):
 
 
 def test_an_export_has_no_code_and_gets_the_runs_score(run, data, capsys):
-    assert {path.suffix for path in (run / "hf").iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in (run / "hf").iterdir()} == {".json", ".md", ".safetensors"}
     evaluate.main([str(run / "hf"), f"--data={data}"])
     assert f"bits/char {result_in(run / 'run')['bits_per_char']:.4f}" in capsys.readouterr().out
 
