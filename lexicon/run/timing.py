@@ -50,7 +50,9 @@ def rehearse(cfg: Config, arm: Arm, data: Data, machine: Machine, seconds: float
             times: list[float] = []
             while not times or machine.from_first(sum(times) < seconds):
                 began = time.perf_counter()
-                [take_step(step) for _ in range(at_once)][-1].item()
+                for _ in range(at_once):
+                    loss = take_step(step)
+                loss.item()  # waits for a GPU
                 times.append(time.perf_counter() - began)
             return fmean(times) / at_once
 
