@@ -62,7 +62,7 @@ def rehearse(cfg: Config, arm: Arm, data: Data, machine: Machine, seconds: float
         scoring.total_bits(model, some, data.tokenizer.separator, machine)
     valid = data.streams["valid"]
     curve = 20 * len(scoring.opening(data.splits["valid"], valid, data.tokenizer.separator)[0])
-    scored = len(valid) + len(data.streams["test"]) + curve + cfg.calibrate * calibration.READ_TOKENS
+    scored = len(valid) + len(data.streams["test"]) + curve + cfg.calibrate * 2 * calibration.READ_TOKENS
     return Pace(cost, step_seconds, (time.perf_counter() - began) * scored / len(some))
 
 

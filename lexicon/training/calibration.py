@@ -3,6 +3,8 @@
 A model that has read its text many times is too sure of itself, and copies too little. Both are mended in the weights.
 """
 
+import copy
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -36,9 +38,7 @@ def calibrate(model: GPT, tokens: Tokens, separator: int, machine: Machine, choo
         text = scoring.Reading(*map(torch.cat, zip(*(reading for _, reading in pairs), strict=True)))
         directions = directions_of(head)
         weights, memory = machine.from_first(best_trust(head, directions, text, choose_memory))
-        for weight, direction in zip(weights, directions, strict=True):
-            for name, change in direction.items():
-                head.get_parameter(name).add_(weight * change)
+        move(head, directions, weights)
         head.memory = chosen["memory"] = memory
     return chosen
 
@@ -91,6 +91,12 @@ def directions_of(head: CopyHead) -> list[Direction]:
     return [{"ask.weight": weight, "ask.bias": bias} for weight, bias in scaled + shifted]
 
 
+def move(head: CopyHead, directions: list[Direction], weights: list[float]) -> None:
+    for weight, direction in zip(weights, directions, strict=True):
+        for name, change in direction.items():
+            head.get_parameter(name).add_(weight * change)
+
+
 class Sample:
     """Some places of a text. Their scores are linear in `ask`, so those of each direction are computed only once."""
 
@@ -111,8 +117,8 @@ class Sample:
         return -p.log(), (self.changes * (shares - right / p)).sum(-1).T
 
 
-def descend(samples: list[Sample], weights: Tensor) -> tuple[float, Tensor]:
-    """The least loss found, and its weights. The gradients' own covariance stands in for the curvature."""
+def descend(samples: list[Sample], weights: Tensor) -> Tensor:
+    """The weights with the least loss found. The gradients' own covariance stands in for the curvature."""
     least, best, step = float("inf"), weights, torch.zeros_like(weights)
     for _ in range(STEPS):
         nats, gradients = map(torch.cat, zip(*(sample.losses(best + step) for sample in samples), strict=True))
@@ -122,20 +128,26 @@ def descend(samples: list[Sample], weights: Tensor) -> tuple[float, Tensor]:
             step = -torch.linalg.solve(curvature, gradients.sum(0))
         else:
             step = step / 3
-    return least, best
+    return best
 
 
 def best_trust(
     head: CopyHead, directions: list[Direction], text: scoring.Reading, choose_memory: bool
 ) -> tuple[list[float], int]:
-    """The weight of each direction, and the memory. That is at most the head's own."""
+    """The weight of each direction, and the memory. That is at most the head's own.
+
+    Memories are compared on all of the text. A long one gains at a few places, which the samples may well miss.
+    """
     longest, n_tokens = head.memory, len(text.targets)
     memories = [memory for i in range(4) if choose_memory and (memory := SHORTEST_MEMORY * 4**i) < longest] + [longest]
     starts = range(0, n_tokens, max(n_tokens // SAMPLES, SAMPLE_TOKENS))
-    least, weights, chosen = float("inf"), text.h.new_zeros(len(directions)), longest
+    least, weights = float("inf"), text.h.new_zeros(len(directions))
+    best = weights.tolist(), longest
     for head.memory in memories:
-        loss, found = descend([Sample(head, directions, text, start) for start in starts], weights)
-        if not loss < (1 - LEAST_GAIN) * least:
-            break
-        least, weights, chosen = loss, found, head.memory
-    return weights.tolist(), chosen
+        weights = descend([Sample(head, directions, text, start) for start in starts], weights)
+        moved = copy.deepcopy(head)
+        move(moved, directions, weights.tolist())
+        loss = scoring.Memory(moved).nats(text).sum().item() if len(memories) > 1 else 0
+        if loss < (1 - LEAST_GAIN) * least:
+            least, best = loss, (weights.tolist(), head.memory)
+    return best

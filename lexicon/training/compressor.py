@@ -4,7 +4,7 @@ from collections import deque
 
 from lexicon.corpus import Splits, Text
 
-SETTINGS = ("I", 6), ("I", 12), ("H", 32)  # the variants and orders from which the validation split chooses
+SETTINGS = ("I", 6), ("I", 8), ("I", 12), ("I", 32), ("H", 32)  # variants and orders, for the validation split
 CHOOSING_BYTES, MOST_BYTES = 1_000_000, 20_000_000  # of the training text that it reads for that, and for its score
 
 

@@ -1,3 +1,4 @@
+import copy
 import math
 from dataclasses import replace
 
@@ -128,6 +129,22 @@ def test_calibration_undoes_a_sharpened_model_and_a_closed_gate(auto_run, data):
     chosen = calibration.calibrate(model, tokens, tokenizer.separator, CPU, choose_memory=False)
     assert chosen == {"temperature": pytest.approx(1.5, abs=0.04), "memory": 100}
     assert scoring.both_bits(model, tokens, tokenizer.separator, CPU) == pytest.approx(good, rel=0.004)
+
+
+def test_the_longest_memory_is_chosen_if_it_alone_reaches_a_repeat():
+    torch.manual_seed(0)
+    head, tokens = CopyHead(8, 1500), torch.randint(1000, [2000])
+    with torch.no_grad():
+        head.ask.bias[-head.MATCH :] = torch.tensor([0.0, 15, 15, 15])
+
+    def chosen():
+        text = scoring.Reading(torch.zeros(len(tokens), 8), tokens, torch.full([len(tokens)], np.log(1000)))
+        with torch.no_grad():
+            return calibration.best_trust(copy.deepcopy(head), calibration.directions_of(head), text, True)[1]
+
+    assert chosen() == 256
+    tokens[1900:] = tokens[500:600]
+    assert chosen() == 1500
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])
