@@ -42,6 +42,7 @@ FORM_ENDING = 8  # the letters of a new word that an analogy may look at
 SHORTEST_STEM = 3  # an analogy or a tail must leave at least this many letters of the word
 TAIL_SIZES = 2, 3, 4, 5  # a tail is the letters that may follow any form, as `kin` does in `talossakin`
 TAIL_SHARE = 0.35  # an ending is a tail if it follows a whole form in at least this share of its words
+FOLDS = 4  # of the words that occur once: each part is hidden in turn, and read by rules from the rest
 RARE = 20  # a word that the dictionary lacks is read like a new one, unless the text has it more often than this
 
 Rules = dict[str, list[str]]  # a lemma's ending -> [the letters to cut from it, the letters to add]
@@ -345,14 +346,52 @@ class Morph:
         max_slots: int = 300,
         keep: int = 0,
         shuffle_seed: int | None = None,
+        rehearse: bool = False,
     ) -> "Morph":
-        """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole."""
+        """Learn how each of the commonest slots changes a lemma. The `keep` commonest words stay whole.
+
+        With `rehearse`, a word that occurs once is split as if it were new. Else a model of the text would see the
+        dictionary's reading of every rare word, and never learn to spell the new words that the rules cannot read.
+        """
         if isinstance(paragraphs, str) or (forest and "parent" not in forest):
             raise ValueError('fit takes a list of paragraphs, and a forest {"parent": {"mice": ["plural", "mouse"]}}')
         words = Counter(chain.from_iterable(map(WORDS.findall, paragraphs)))
         cases = learn_cases(words)
         every_word, counts, links = read_words(words, forest, cases)
         paradigms = find_paradigms(counts, links, min(max_slots, MAX_SLOTS))
+        whole = {form for form, _ in counts.most_common(keep)}
+
+        def learn_without(hidden: set[str]) -> "Morph":
+            seen = Counter({form: count for form, count in counts.items() if form not in hidden})
+            of_slots = {
+                slot: {lemma: form for lemma, form in forms.items() if form in seen}
+                for slot, forms in paradigms.items()
+            }
+            its_words = [word for word in every_word if word not in hidden]
+            morph = cls.from_paradigms(of_slots, seen, links, its_words, shuffle_seed, cases)
+            morph.learn_readings(of_slots.values(), {form: links[form] for form in links if form in seen}, whole)
+            return morph
+
+        morph = learn_without(set())
+        once = sorted(form for form, count in counts.items() if count == 1 and form not in whole)
+        for fold in range(FOLDS if rehearse and paradigms else 0):
+            guess = learn_without(set(once[fold::FOLDS])).guess
+            for form in once[fold::FOLDS]:
+                written = guess(form)
+                morph.readings[form] = written if morph.join(written) == form else form
+        return cls.from_json(morph.to_json())
+
+    @classmethod
+    def from_paradigms(
+        cls,
+        paradigms: Mapping[str, dict[str, str]],
+        counts: Counter[str],
+        links: Links,
+        every_word: Collection[str],
+        shuffle_seed: int | None,
+        cases: Cases,
+    ) -> "Morph":
+        """With all its rules. No training form is split yet."""
         lemmas: Counter[str] = Counter()
         for form, count in counts.most_common():
             lemmas[links[form][1] if form in links else form] += count
@@ -367,7 +406,7 @@ class Morph:
                 if count > 1 or len(found) < 10:  # among many, a change of one lemma alone is an irregularity
                     changes.append([*change, slot, count])
 
-        morph = cls(
+        return cls(
             slots=list(paradigms),
             end_rules=end_rules,
             start_rules=start_rules,
@@ -380,8 +419,6 @@ class Morph:
             shuffle_seed=shuffle_seed,
             cases=cases,
         )
-        morph.learn_readings(paradigms.values(), links, whole={form for form, _ in counts.most_common(keep)})
-        return cls.from_json(morph.to_json())
 
     def learn_readings(self, paradigms: Iterable[dict[str, str]], links: Links, whole: set[str]) -> None:
         """Split the training forms, and remember those that the rules would spell otherwise."""

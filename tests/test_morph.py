@@ -450,3 +450,29 @@ def test_a_run_resumes_with_its_dictionary_after_its_source_has_changed(flags, m
     interrupted(monkeypatch, 5, [*argv, "--out=run"])
     write_lines(Path("rows"), ["value\tvalues\tPL"])
     assert train.main([*argv, "--out=run", "--resume"])["test"] == whole["test"]
+
+
+def agglutinative(rng, n_words):
+    """Words with up to three endings, so that most chains of endings are rare. A word's slot is its last ending."""
+    lemmas = ["".join(rng.choices("bdgklmnprstv", k=3)) + rng.choice("aeiou") for _ in range(150)]
+    endings, parent, words = ["".join(rng.sample("aeiouklmnrst", 2)) for _ in range(12)], {}, []
+    for lemma in rng.choices(lemmas, k=n_words):
+        chain = rng.choices(endings, k=rng.randint(1, 3))
+        words.append(lemma + "".join(chain))
+        parent[words[-1]] = [chain[-1], lemma]
+    return words, {"parent": parent}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_arm_splits_the_words_seen_once_about_as_often_as_new_ones_and_loses_none(seed):
+    words, forest = agglutinative(random.Random(seed), 5000)
+    text, counts = [" ".join(words[:4000])], Counter(words[:4000])
+    once, new = [word for word in counts if counts[word] == 1], set(words) - counts.keys()
+
+    def gap(morph):
+        shares = [sum(morph.split(word) == word for word in some) / len(some) for some in (once, new)]
+        return abs(shares[0] - shares[1])
+
+    tokenizer = fitting.fit("morph", text, 600, forest)
+    assert gap(tokenizer.morph) < 0.1 < 0.2 < gap(Morph.fit(text, forest))
+    assert tokenizer.decode(tokenizer.encode(" ".join(words))) == " ".join(words)
