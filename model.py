@@ -539,8 +539,12 @@ class FactoredEmbedding(ComputedEmbedding):
         rank: int = 16,
         shuffle_seed: int | None = None,
         without: Collection[str] = (),
+        more: Sequence[Parts] = (),
     ) -> "FactoredEmbedding":
-        """Factor any tokenizer's tokens. `shuffle_seed` gives inflected words wrong roots; an empty forest, none."""
+        """Factor any tokenizer's tokens. `shuffle_seed` gives inflected words wrong roots; an empty forest, none.
+
+        `more` has further parts for each token, such as {("lemma", "walk"): 0.8}.
+        """
         if not set(without) <= set(PARTS):
             raise ValueError(f"unknown part in {without}; choose from {', '.join(PARTS)}")
         strings = token_strings(tokens)
@@ -568,7 +572,7 @@ class FactoredEmbedding(ComputedEmbedding):
                     parts["class", slot, space, case, *sorted(classes[true_root])] = 0.5
                 if "own" not in without:
                     parts["own", i] = 0.5
-                yield parts
+                yield parts | more[i] if more else parts
 
         operators = []  # each token's three: a leading space, a capital, an inflection
         for (space, case), slot in zip(shapes, slots, strict=True):

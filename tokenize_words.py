@@ -24,7 +24,7 @@ from lexicon.tokenizer.tokens import PORTABLE, Tokenizer
 data = "wikitext"  # wikitext, demo, a file or a folder
 paras = None  # use the first N training paragraphs; by default all
 hold_out = "stretches"  # of a text without splits: stretches, or end
-tokenizer = "word"  # portable[-cuts], word, bpe, bpe-trained, lex-v6, lex-v3, morph[-shuf], unigram or morfessor
+tokenizer = "word"  # portable[-cuts|-morph], word, bpe[-trained], lex-v6, lex-v3, morph[-shuf], unigram or morfessor
 language = "en"  # lex and morph: an ISO 639-1 code, which chooses the dictionary
 source = ""  # of that dictionary, as in build_dictionary.py
 dictionary = ""  # a forest file, in place of one from --source

@@ -146,7 +146,9 @@ def gpt2():
         pytest.skip("GPT-2's tokenizer is neither in the hub's cache nor reachable")
 
 
-@pytest.fixture(params=[kind for kind in fitting.KINDS if kind != "portable-cuts"])  # cuts have tests of their own
+@pytest.fixture(
+    params=[kind for kind in fitting.KINDS if not kind.startswith("portable-")]
+)  # cuts have their own tests
 def kind(request):
     if request.param == "bpe":
         request.getfixturevalue("gpt2")

@@ -11,6 +11,7 @@ from lexicon import presets
 from lexicon.cli import InputError, require
 from lexicon.model import GPT, AffineEmbedding, FactoredEmbedding, free_embedding
 from lexicon.settings import Config
+from lexicon.tokenizer.analysed import parts_from
 from lexicon.tokenizer.dataset import Data
 from lexicon.tokenizer.tokens import LEX
 from lexicon.training import arm_checks, arm_file, bert_prior
@@ -33,6 +34,11 @@ def affine(cfg: Config, data: Data, mode: str = "affine", derivation: str = "", 
 def factored(cfg: Config, data: Data, null: bool = False, without: tuple[str, ...] = ()) -> Table:
     shuffle_seed = cfg.seed if null else None
     return FactoredEmbedding.from_vocab(data.tokenizer.tokens, data.forest, cfg.n_embd, cfg.rank, shuffle_seed, without)
+
+
+def analysed(cfg: Config, data: Data) -> Table:
+    more = parts_from(data.forest, data.tokenizer)
+    return FactoredEmbedding.from_vocab(data.tokenizer.tokens, {}, cfg.n_embd, cfg.rank, more=more)
 
 
 def from_bert(cfg: Config, data: Data, null: bool = False, frozen: bool = False) -> Table:
@@ -94,6 +100,7 @@ ARMS = {
     "portable": Arm("portable", like="bpe-trained"),
     "portable-best": Arm("portable", factored, like="best-nodict"),
     "portable-cuts": Arm("portable-cuts", factored, like="portable-best"),
+    "portable-morph": Arm("portable-morph", analysed, "v6", like="portable-best"),
     "unigram": Arm("unigram", like="bpe-trained"),
     "morfessor": Arm("morfessor", like="bpe-trained"),
 }
@@ -138,7 +145,8 @@ def unused_flags(name: str) -> set[str]:
     """The flags that do nothing for an arm."""
     name = base_of(name) or name
     arm = row(name)
-    has_rank = getattr(arm.table, "func", arm.table) in (affine, factored) and name not in ("translate", "best-noops")
+    table = getattr(arm.table, "func", arm.table)
+    has_rank = table in (affine, factored, analysed) and name not in ("translate", "best-noops")
     unused = set() if has_rank else {"rank"}
     unused |= set() if arm.forest else OF_A_DICTIONARY
     return unused | ({"vocab"} if name.endswith(".json") else set())

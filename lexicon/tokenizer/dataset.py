@@ -17,7 +17,7 @@ from lexicon.tokenizer import fitting, shards
 from lexicon.tokenizer.tokens import Tokenizer
 
 CODE = ["morph", "portable", "forest/format"]  # what decides the tokens
-CODE += [f"tokenizer/{name}" for name in ("tokens", "fitting", "baselines", "cuts")]
+CODE += [f"tokenizer/{name}" for name in ("tokens", "fitting", "baselines", "cuts", "analysed")]
 BATCH_CHARS = 100_000  # that are encoded at once
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from lexicon import cli
 from lexicon.forest.build import find_forest
 from lexicon.forest.format import Forest, ancestors, count_words
 from lexicon.morph import CAPITAL, RESERVED, Morph
-from lexicon.portable import DIVIDERS, learn_pieces, score_pieces, train_tokenizer
+from lexicon.portable import DIVIDERS, Cuts, learn_pieces, score_pieces, train_tokenizer
+from lexicon.tokenizer.analysed import cuts_from
 from lexicon.tokenizer.baselines import fit_bpe, fit_gpt2, fit_morfessor, fit_unigram
 from lexicon.tokenizer.cuts import learn_cuts
 from lexicon.tokenizer.tokens import (
@@ -71,7 +73,8 @@ def fit_lex(paragraphs: Iterable[str], size: int, pattern: str, forest: Forest) 
 
 def fit_morph(kind: str, paragraphs: Iterable[str], size: int, pattern: str, forest: Forest, seed: int) -> Tokenizer:
     most_slots = min(MOST_OPERATORS, (size - len(BYTES)) // 4)
-    morph = Morph.fit(paragraphs, forest, most_slots, shuffle_seed=seed if kind == "morph-shuf" else None)
+    shuffle_seed = seed if kind == "morph-shuf" else None
+    morph = Morph.fit(paragraphs, forest, most_slots, shuffle_seed=shuffle_seed, rehearse=True)
     pattern = pattern.replace(r"[^\s", rf"[^{RESERVED}\s")  # an operator is no punctuation, so no piece has one
     capitals = [CAPITAL, f" {CAPITAL}"][: size - len(BYTES)]
     operators = [text.encode() for text in capitals + morph.operators]
@@ -81,9 +84,9 @@ def fit_morph(kind: str, paragraphs: Iterable[str], size: int, pattern: str, for
     return LemmaTokenizer(kind, rf" {CAPITAL}|[{RESERVED}]|{pattern}", pieces + operators, morph, scores)
 
 
-def fit_portable(kind: str, paragraphs: Iterable[str], vocab_size: int) -> Tokenizer:
+def fit_portable(kind: str, paragraphs: Iterable[str], vocab_size: int, cuts: Cuts | None) -> Tokenizer:
     try:
-        stock = train_tokenizer(paragraphs, vocab_size, cuts=learn_cuts if kind == "portable-cuts" else None)
+        stock = train_tokenizer(paragraphs, vocab_size, cuts=cuts)
     except ValueError as error:
         raise cli.InputError(error) from error
     return Portable(kind, stock.to_str())
@@ -93,8 +96,8 @@ PATTERNS = {"word": PIECE, "lex-v6": PIECE, "lex-v3": PIECE, "bpe": r50k_pat_str
 PLAIN = {"word": fit_words, "bpe": fit_gpt2, "bpe-trained": fit_bpe}
 AS_GPT2 = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{N}]{1,64}|\s{1,64}(?!\S)|\s"  # to train with
 CONTROLS = {"unigram": fit_unigram, "morfessor": fit_morfessor}
-FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6"}  # the kinds that need a dictionary
-KINDS = [*PLAIN, *FOREST_OF, *CONTROLS, *PORTABLE, "gguf"]
+FOREST_OF = LEX | {"morph": "v6", "morph-shuf": "v6", "portable-morph": "v6"}  # the kinds that need a dictionary
+KINDS = list(dict.fromkeys([*PLAIN, *FOREST_OF, *CONTROLS, *PORTABLE, "gguf"]))
 
 
 def check_size(vocab_size: int) -> None:
@@ -120,8 +123,12 @@ def fit(
     `dictionary` is a forest or its file, for the kinds that need one. `seed` is that of morph-shuf's shuffle.
     """
     check(kind, vocab_size)
+    forest: Forest = {}
+    if kind in FOREST_OF:
+        forest = dictionary if isinstance(dictionary, dict) else find_forest(FOREST_OF[kind], str(dictionary))
     if kind in PORTABLE:
-        return fit_portable(kind, paragraphs, vocab_size)
+        cuts: dict[str, Cuts] = {"portable-cuts": learn_cuts, "portable-morph": partial(cuts_from, forest)}
+        return fit_portable(kind, paragraphs, vocab_size, cuts.get(kind))
     if isinstance(paragraphs, Iterator):  # they are read more than once
         paragraphs = list(paragraphs)
     size = vocab_size - 1  # the separator comes last
@@ -136,7 +143,6 @@ def fit(
         return Tokenizer(kind, pattern, PLAIN[kind](paragraphs, size, pattern))
     if kind in CONTROLS:
         return CONTROLS[kind](paragraphs, size, pattern)
-    forest = dictionary if isinstance(dictionary, dict) else find_forest(FOREST_OF[kind], str(dictionary))
     if kind in LEX:
         return Tokenizer(kind, pattern, *fit_lex(paragraphs, size, pattern, forest))
     return fit_morph(kind, paragraphs, size, pattern, forest, seed)

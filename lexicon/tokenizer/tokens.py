@@ -22,7 +22,7 @@ BYTES = [bytes([byte]) for byte in range(256)]
 BYTE_OF = {character: byte for byte, character in enumerate(CHARACTERS)}
 
 LEX = {"lex-v6": "v6", "lex-v3": "v3"}  # the kinds whose words have operators, and their forests
-PORTABLE = "portable", "portable-cuts"
+PORTABLE = "portable", "portable-cuts", "portable-morph"
 JOINED_LETTERS = r"[\p{L}\p{M}][\p{L}\p{M}\u200c\u200d]{0,63}"  # for a text whose words have zero-width joiners
 SURROGATES = regex.compile(r"([\ud800-\udfff]+)")  # a str may hold them, though no file does
 
