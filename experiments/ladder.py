@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from claims import BASELINE
-from questions import DESIGN, PLAN, TEXTS, Language, Row, corpus_of, named, runs_of
+from questions import DESIGN, PLAN, TEXTS, Language, Row, corpus_of, named, place_of, runs_of
 
 from lexicon.comparison import pairing, stats
 from lexicon.comparison.pairing import Result
@@ -22,7 +22,13 @@ Cells = list[str]
 
 STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morph-best", "portable-best")]
 OTHER_STEPS = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]  # not pictured
+OTHER_STEPS += [("portable-morph", "portable-best"), ("portable-morph", "portable-cuts")]
 SETTINGS = {  # (question, TFLOPs) -> its name
+    ("auto-testaments", 25): "New Testaments under auto",
+    ("auto-modern", 50): "Modern text under auto",
+    ("auto-modern", 200): "Isolezwe under auto",
+    ("auto-morphology", 150): "7 million characters under auto",
+    ("auto-large", 20000): "118 million characters under auto",
     ("testaments", 3): "New Testaments at 3 TFLOPs",
     ("compute", 12): "New Testaments at 12 TFLOPs",
     ("compute", 25): "New Testaments at 25 TFLOPs",
@@ -32,6 +38,11 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("morphology", 25): "7 million characters at 25 TFLOPs",
     ("worth", 100): "7 million characters at 100 TFLOPs",
     ("large", 20000): "118 million characters at 20,000 TFLOPs",
+}
+SHORT_RUNS = {  # a setting under auto -> that of the same texts at small
+    ("auto-testaments", 25): ("testaments", 3),
+    ("auto-modern", 50): ("modern", 12),
+    ("auto-morphology", 150): ("morphology", 25),
 }
 PICTURED = ("testaments", 3), ("compute", 12)  # the settings that have all 40 languages
 SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}
@@ -47,6 +58,7 @@ class Gain(NamedTuple):
     shares: list[float]  # on each seed
     over_text: float  # half the 95% interval of their mean, as if other blocks of text had been drawn
     over_seeds: float = math.nan  # likewise, if the setting has any language with two seeds
+    stock_share: float = math.nan  # the mean without the copy heads, if the runs have them
 
     @property
     def share(self) -> float:
@@ -58,10 +70,10 @@ class Gain(NamedTuple):
 
 
 def paired(runs: list[Result], first: str, second: str, tuned: str) -> list[tuple[Result, Result]]:
-    """The two arms' runs of each seed, in one precision. A seed that is whole in both counts once."""
+    """The two arms' runs of each seed, in one place. A seed that is whole in several counts once."""
     found: dict[int, tuple[Result, Result]] = {}
-    for dtype in sorted({run["hardware"]["dtype"] for run in runs}):
-        alike = [run for run in runs if run["hardware"]["dtype"] == dtype]
+    for place in sorted(set(map(place_of, runs))):
+        alike = [run for run in runs if place_of(run) == place]
         firsts, seconds = pairing.by_seed(alike, first), pairing.by_seed(alike, second)
         found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(alike, first, second, tuned)}
     return [found[seed] for seed in sorted(found)]
@@ -71,14 +83,19 @@ def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     language, of_language = corpus_of(row, code), runs_of(runs, code, row)
     first, second = (named(arm, language.source) for arm in step)
     pairs = paired(of_language, first, second, row.tuned)
-    baselines = [run["bits_per_char"] for run in of_language if run["arm"] == BASELINE]
+    baselines = [run for run in of_language if run["arm"] == BASELINE]
     if not pairs or not baselines:
         return None
-    baseline = fmean(baselines)
+    baseline = fmean(run["bits_per_char"] for run in baselines)
     shares = [(b["bits_per_char"] - a["bits_per_char"]) / baseline for a, b in pairs]
     saved = np.mean([np.subtract(b["test_parts"]["block_bits"], a["test_parts"]["block_bits"]) for a, b in pairs], 0)
     over_text = stats.over_text(saved.tolist(), pairs[0][0]["test_parts"]["block_chars"])
-    return Gain(language, step, row.tflops, baseline, shares, over_text.margin / baseline)
+    stock_share = fmean(stock(b) - stock(a) for a, b in pairs) / fmean(map(stock, baselines))
+    return Gain(language, step, row.tflops, baseline, shares, over_text.margin / baseline, stock_share=stock_share)
+
+
+def stock(run: Result) -> float:
+    return run.get("stock_bits_per_char", math.nan)
 
 
 def with_seed_noise(gains: list[Gain]) -> list[Gain]:
@@ -170,25 +187,40 @@ def predictor_rows(name: str, gains: list[Gain], seen_once: dict[str, float]) ->
         yield [name, title(known[0].step), str(len(known)), words, f"{explained(known, seen_once):.0%}"]
 
 
+def copy_head_rows(name: str, gains: list[Gain], short: list[Gain]) -> Iterator[Cells]:
+    """The short runs stand beside them only if they have all the same texts."""
+    if not math.isnan(without := fmean(gain.stock_share for gain in gains)):
+        before = {gain.language: gain.share for gain in short}
+        has_all = all(gain.language in before for gain in gains)
+        then = f"{fmean(before[gain.language] for gain in gains):+.2%}" if has_all else ""
+        saved = f"{fmean(gain.share for gain in gains):+.2%}", f"{without:+.2%}"
+        yield [name, title(gains[0].step), str(len(gains)), *saved, then]
+
+
 def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list[Cells]]]:
     """(title, header, rows), as in answer.py."""
     lines = seen_once_log.read_text(encoding="utf-8-sig").splitlines() if seen_once_log.exists() else []
     seen_once = {folder: float(share) for share, folder in map(str.split, filter(str.strip, lines))}
     means: list[Cells] = []
     predictors: list[Cells] = []
+    copy_heads: list[Cells] = []
     of_languages = []
     for setting, name in SETTINGS.items():
         steps = [gains for step in STEPS + OTHER_STEPS if (gains := gains_of(runs, setting, step))]
         for gains in steps:
             means += mean_rows(name, gains)
             predictors += predictor_rows(name, gains, seen_once)
+            short = gains_of(runs, SHORT_RUNS[setting], gains[0].step) if setting in SHORT_RUNS else []
+            copy_heads += copy_head_rows(name, gains, short)
         if steps:
             header = ", ".join(["language", "family", f"`{BASELINE}`", *(title(gains[0].step) for gains in steps)])
             of_languages.append((name, header, list(language_rows(steps))))
     of_means = "setting, step, group, languages, saved, 95% over families, gain, clearly gain, clearly lose"
+    of_copy_heads = "setting, step, languages, saved, saved without the copy head, saved in the short runs"
     of_predictors = "setting, step, languages, saved where x of the words are seen once, squared error removed"
     return [
         ("The ladder over languages", of_means, means),
+        ("With and without the copy head", of_copy_heads, copy_heads),
         ("Do the words seen once predict a gain?", of_predictors, predictors),
         *of_languages,
     ]

@@ -2,9 +2,9 @@
 
     python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
 
-PATH holds the folders that questions.py names. The question `large` needs a GPU, and the others use the CPU. Each
-question goes through all its languages on one seed before the next, so a part of the plan is already an answer. A
-question that tunes a flag has its trials first.
+PATH holds the folders that questions.py names. The questions `large` and `auto-large` need a GPU, and the others whose
+names begin with `auto` use one if there is one. Each question goes through all its languages on one seed before the
+next, so a part of the plan is already an answer. A question that tunes a flag has its trials first.
 """
 
 from collections import defaultdict
@@ -13,13 +13,28 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import fairness
 import report
 import store
 import sweep
 import trials
-from questions import MORPHYNET, PLAN, Row, arms_of, corpus_of, named, runs_of, tuned_flags, with_tuned_values
+from questions import (
+    FAIR,
+    MORPHYNET,
+    PLAN,
+    Place,
+    Row,
+    arms_of,
+    corpus_of,
+    named,
+    place_of,
+    runs_of,
+    tuned_flags,
+    with_tuned_values,
+)
 
 from lexicon import cli, corpus, hardware
+from lexicon.comparison import tuning
 from lexicon.comparison.pairing import Result
 from lexicon.files import write_text
 from lexicon.flags import Options, read_options
@@ -64,32 +79,42 @@ class Missing(NamedTuple):
     row: Row
     code: str
     seed: int
-    dtype: str
+    place: Place
     arms: list[str]
     value: float | None = None  # of the row's tuned flag
 
 
-def missing(row: Row, codes: list[str], stored: list[Result], fastest: str) -> Iterator[Missing]:
-    """What a row lacks, going by the results alone. A seed goes on in its precision, if this machine has that."""
+def places_here() -> list[Place]:
+    """Those that this machine has, from the fastest."""
+    devices = [hardware.pick_device(name) for name in ["cuda"] * bool(hardware.count_gpus()) + ["cpu"]]
+    return [(device.type, dtype) for device in devices for dtype in ["bf16"] * hardware.has_bf16(device) + ["fp32"]]
+
+
+def places_for(row: Row, here: list[Place]) -> list[Place]:
+    """Where this machine would make a row's runs. If it may use a GPU, it does not also use the CPU."""
+    kind = here[0][0] if row.device == "auto" else row.device
+    return [(device, dtype) for device, dtype in here if device == kind and dtype in row.dtypes]
+
+
+def missing(row: Row, codes: list[str], stored: list[Result], here: list[Place]) -> Iterator[Missing]:
+    """What a row lacks, going by the results alone. A seed goes on in its place, if this machine has that."""
     of_text = {code: runs_of(stored, code, row) for code in codes}
     for seed in range(1, row.seeds + 1):
         for code, of_language in of_text.items():
             done = [run for run in of_language if run["seed"] == seed and (row.question != "grammar" or run["grammar"])]
             source, lacks = corpus_of(row, code).source, {}
-            for dtype in row.dtypes:
-                has = {run["arm"] for run in done if run["hardware"]["dtype"] == dtype}
-                lacks[dtype] = [arm for arm in arms_of(row, code) if named(arm, source) not in has]
+            for place in {*places_for(row, here), *map(place_of, done)}:
+                has = {run["arm"] for run in done if place_of(run) == place}
+                lacks[place] = [arm for arm in arms_of(row, code) if named(arm, source) not in has]
             if all(lacks.values()):
-                of_the_cpu = [dtype for dtype in (fastest, "fp32") if dtype in lacks]
-                possible = of_the_cpu if row.device == "cpu" else list(row.dtypes)
-                dtype = min(possible, key=lambda dtype: len(lacks[dtype]))
-                yield Missing(row, code, seed, dtype, lacks[dtype])
+                place = min(places_for(row, here), key=lambda place: len(lacks[place]))
+                yield Missing(row, code, seed, place, lacks[place])
 
 
 def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[Missing]:
     for code, value in product(codes, row.values):
         if lacks := [arm for arm in arms_of(row, code) if value not in trials.scores(tried, row, code, arm)]:
-            yield Missing(row, code, row.trial_seed, row.dtypes[0], lacks, value)
+            yield Missing(row, code, row.trial_seed, (row.device, row.dtypes[0]), lacks, value)
 
 
 def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:
@@ -107,13 +132,13 @@ def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Mis
 def flags_of(wanted: Missing, cfg: Options) -> list[str]:
     """Those of its sweep."""
     row, language = wanted.row, corpus_of(wanted.row, wanted.code)
-    data, paras = Path(cfg.corpora, language.folder), language.paras
+    data, paras, (device, dtype) = Path(cfg.corpora, language.folder), language.paras, wanted.place
     if row.quarter:
         whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
         paras = write_quarter(whole, paras, data)
     flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
-    flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={row.device}", f"--dtype={wanted.dtype}"]
-    flags += [f"--spend={row.tflops}"]  # the plan also asks what more passes do than a text can use
+    flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={device}", f"--dtype={dtype}"]
+    flags += [f"--spend={row.tflops}"] if row.preset != "auto" else []  # even if that is more than the text can use
     flags += ["--negatives=0"] if row.full_softmax else []
     values = tuned_flags(row, wanted.code, wanted.arms[0]) | ({row.tuned: wanted.value} if row.tuned else {})
     flags += [f"--{name}={value}" for name, value in values.items()]
@@ -124,6 +149,25 @@ def flags_of(wanted: Missing, cfg: Options) -> list[str]:
 
 def results_in(folder: Path) -> list[Result]:
     return [with_tuned_values(run.result) for run in store.read(folder)]
+
+
+def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
+    """Walk both arms to the end on each text that lacks that."""
+    place = places_for(FAIR, places_here())[0]
+    for code, arm in product(codes, FAIR.arms.split(",")):
+        while not fairness.finished(tried := results_in(folder), code):
+            if not (points := fairness.walk(tried, code, arm, place).lacks):
+                break
+            flags = flags_of(Missing(FAIR, code, tuning.TUNING_SEED, place, [arm]), cfg)
+            sweep.main([*flags, *tuning.as_flags(points[0]), f"--out={folder}"])
+            if fairness.walk(results_in(folder), code, arm, place).lacks == points:
+                raise cli.InputError(f"the trial {points[0]} of {arm} is not among the results in {folder}")
+
+
+def require_fair(tried: list[Result]) -> None:
+    lead = fairness.lead(tried) or 0
+    cause = f"tuning saves the baseline {lead:.1%} more than it saves {fairness.OURS}"
+    cli.require(lead <= fairness.MOST_LEAD, f"{cause}; mend lexicon/auto.py, and remove the runs of the old rule")
 
 
 def chosen(flag: str, given: str, known: list[str]) -> list[str]:
@@ -145,17 +189,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = Path(cfg.out or store.REAL)
     stored, tried = results_in(folder), results_in(folder / trials.FOLDER)
     report.name_arms(stored)
-    fastest = "bf16" if hardware.has_bf16(hardware.pick_device("cpu")) else "fp32"
-    work = []  # of each row: its missing trials, and its missing runs
+    here, work = places_here(), []  # of each row: its missing trials, and its missing runs
     for row in PLAN:
         if row.question in asked:
             its_codes = [code for code in row.languages.split(",") if code in codes]
-            work.append((list(missing_trials(row, its_codes, tried)), list(missing(row, its_codes, stored, fastest))))
+            work.append((list(missing_trials(row, its_codes, tried)), list(missing(row, its_codes, stored, here))))
     names = [arm for untried, wanted in work for gap in untried + wanted for arm in gap.arms]
     print(f"{len(names)} runs are missing")
     if any(ARMS[arm].forest == "v3" for arm in names):
         write_forest_v3(Path(cfg.corpora, MORPHYNET))  # before any run, since it may refuse
 
+    if FAIR.question in asked:
+        check_fairness([code for code in FAIR.languages.split(",") if code in codes], cfg, folder / trials.FOLDER)
+    if any(gap.row.preset == "auto" for _, wanted in work for gap in wanted):
+        require_fair(results_in(folder / trials.FOLDER))
     for untried, wanted in work:
         for gap in with_best_values(untried, []):
             sweep.main([*flags_of(gap, cfg), f"--out={folder / trials.FOLDER}"])

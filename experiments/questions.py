@@ -11,6 +11,8 @@ from lexicon.run import arms
 from lexicon.run.origins import origins_of
 from lexicon.settings import Values
 
+Place = tuple[str, str]  # a kind of device, and a precision. Only runs of one place are paired
+
 
 class Language(NamedTuple):
     name: str
@@ -37,7 +39,7 @@ class Row(NamedTuple):
     values: tuple[float, ...] = ()
     trial_seed: int = 100  # if it is one of the row's seeds, the best trial is also that seed's run
     preset: str = "small"
-    device: str = "cpu"
+    device: str = "cpu"  # or cuda; or auto, where a GPU's runs and a CPU's both count
 
 
 def read_texts() -> dict[str, dict[str, dict[str, str]]]:
@@ -85,7 +87,23 @@ OF_THE_LADDER = [
     Row("morphology", "fi,ru,de,en", f"{LADDER},portable", 3),
     Row("quarters", "fi,ru,en", LADDER, 3, tflops=6.25, quarter=True, tuned="vocab", values=(3500, 7000, 14000)),
 ]
+UNDER_AUTO = FORTY._replace(tflops=25, preset="auto", device="auto", dtypes=("fp32", "bf16"))
+FIRST_TWO = "bpe-trained,portable-best"
+WITH_AN_ANALYSER = f"{FIRST_TWO},portable-morph,morph-best"
+FAIR = UNDER_AUTO._replace(question="auto-fair", languages="fi,ru,ta,ko", arms=FIRST_TWO, seeds=0)  # see fairness.py
+MODERN_TEXT = UNDER_AUTO._replace(question="auto-modern", arms=FIRST_TWO, tflops=50, folder="modern")
+SEVEN_MILLION = UNDER_AUTO._replace(question="auto-morphology", languages="fi,ru,de,en", tflops=150, paras=0, folder="")
+OF_AUTO = [
+    FAIR,
+    UNDER_AUTO._replace(question="auto-testaments", arms=WITH_AN_ANALYSER),
+    *(MODERN_TEXT._replace(languages=code, paras=paras) for code, paras in MODERN.items()),
+    MODERN_TEXT._replace(languages="isolezwe", tflops=200, paras=63634, folder="published"),
+    SEVEN_MILLION._replace(arms=f"{WITH_AN_ANALYSER},portable-cuts"),  # cuts with no analyser are the control
+    SEVEN_MILLION._replace(question="auto-claims", languages="en", arms="free,affine,shufroot", seeds=3, tflops=50),
+    Row("auto-large", "en", FIRST_TWO, 2, tflops=20000, paras=160000, preset="auto", device="cuda", dtypes=("bf16",)),
+]
 PLAN = [
+    *OF_AUTO,
     *(row._replace(full_softmax=True) for row in WITH_FULL_SOFTMAX),
     Row("portable", "fi,ru,de,en", "bpe-trained,portable-best", 3),
     Row("portable", "fi,ru", "portable-cuts", 3),
@@ -172,18 +190,28 @@ TUNED_TEXTS = {  # (the folder's name, its paragraphs) -> a row and a language t
 }
 
 
+def place_of(run: Result) -> Place:
+    return run["hardware"]["device"], run["hardware"]["dtype"]
+
+
+def runs_on_text(runs: list[Result], code: str, row: Row) -> list[Result]:
+    """The runs with a row's text, preset and budget, in a place that counts."""
+    language = corpus_of(row, code)
+    wanted = row.preset, Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops
+    found = []
+    for run in runs:
+        config, (device, dtype) = run["config"], place_of(run)
+        has = config["preset"], Path(config["data"]).name, config.get("tflops")
+        same_text = row.quarter or run["paragraphs"] == language.paras
+        counts = row.device in (device, "auto") and dtype in row.dtypes
+        if has == wanted and same_text and counts and not pairing.has_fixed_sizes(run):
+            found.append(run)
+    return found
+
+
 def runs_of(runs: list[Result], code: str, row: Row | None = None) -> list[Result]:
     """The runs of any arm in the setting of a row. By default that is the language's main one."""
     row = row or rows_of("languages", code)[0]
-    language = corpus_of(row, code)
-    wanted = row.preset, Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops, row.device
     free = dict.fromkeys(["tflops", row.tuned])  # the flags that may depart from the preset
     flags = free | ({"negatives": 0} if row.full_softmax else {})
-    found = []
-    for run in runs:
-        config, hardware = run["config"], run["hardware"]
-        has = config["preset"], Path(config["data"]).name, config.get("tflops"), hardware["device"]
-        same_text = row.quarter or run["paragraphs"] == language.paras
-        if has == wanted and same_text and hardware["dtype"] in row.dtypes and not pairing.has_fixed_sizes(run):
-            found.append(run)
-    return [run for run in found if pairing.departures(run) | free == flags]
+    return [run for run in runs_on_text(runs, code, row) if pairing.departures(run) | free == flags]

@@ -17,6 +17,7 @@ from statistics import fmean
 import answer
 import budgets
 import claims
+import fairness
 import ladder
 import plots
 import published
@@ -70,6 +71,7 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-best", "morph"),
     ("portable", BASELINE),
     *ladder.STEPS,
+    ("portable-morph", "portable-best"),
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 
@@ -250,7 +252,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [preamble + MARKER]
     of_the_plan = ladder.tables(runs, folder / "seen-once.log") + budgets.tables(runs)
-    of_the_plan += trials.tables([with_tuned_values(trial.result) for trial in tried])
+    of_trials = [with_tuned_values(trial.result) for trial in tried]
+    of_the_plan += fairness.tables(of_trials) + trials.tables(of_trials)
     for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *tables]

@@ -61,8 +61,8 @@ def gain(family, share, name=""):
 
 
 def test_the_plan_takes_every_language_on_one_seed_before_the_next():
-    wanted = list(plan.missing(ROW, ROW.languages.split(","), [], "bf16"))
-    assert [own.seed for own in wanted] == [1] * 40 + [2] * 40 and {own.dtype for own in wanted} == {"bf16"}
+    wanted = list(plan.missing(ROW, ROW.languages.split(","), [], [("cpu", "bf16"), ("cpu", "fp32")]))
+    assert [own.seed for own in wanted] == [1] * 40 + [2] * 40 and {own.place[1] for own in wanted} == {"bf16"}
     assert sum("morph-best" in own.arms for own in wanted) == 2 * 24
 
 
@@ -72,8 +72,8 @@ def test_a_seed_goes_on_in_its_own_precision_or_starts_again(make):
         stored += make("fi", arm, [2], "bf16")
 
     def first_seed(fastest):
-        wanted = plan.missing(ROW, ["fi", "ta", "ko"], stored, fastest)
-        return [(own.code, own.dtype, len(own.arms)) for own in wanted if own.seed == 1]
+        wanted = plan.missing(ROW, ["fi", "ta", "ko"], stored, [("cpu", fastest), ("cpu", "fp32")])
+        return [(own.code, own.place[1], len(own.arms)) for own in wanted if own.seed == 1]
 
     assert first_seed("bf16") == [("ta", "fp32", 2), ("ko", "bf16", 2)]
     assert first_seed("fp32") == [("ta", "fp32", 2), ("ko", "fp32", 3)]
@@ -113,7 +113,7 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
     monkeypatch.setattr(sweep, "main", pretend)
     monkeypatch.setattr(plan, "PLAN", [row])
     monkeypatch.setattr(hardware, "count_gpus", lambda: 1)
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: False)  # the CPU's precisions are not the GPU's
+    monkeypatch.setattr(plan, "places_here", lambda: [("cuda", "bf16"), ("cuda", "fp32"), ("cpu", "fp32")])
     for _ in range(2):
         plan.main(["--corpora=.", "--out=out"])
     assert capsys.readouterr().out == "10 runs are missing\n0 runs are missing\n"
@@ -134,7 +134,7 @@ def test_no_language_that_the_plan_leaves_without_an_analyser_has_one():
 
 @pytest.mark.skipif(not (SHARED / "modern").exists(), reason="needs the corpora")
 def test_the_plan_reads_all_of_a_text():
-    for row in questions.OF_THE_LADDER[:-2]:
+    for row in questions.OF_THE_LADDER[:-2] + questions.rows_of("auto-modern", "isolezwe"):
         language = questions.corpus_of(row, row.languages.split(",")[-1])
         assert corpus.load(str(SHARED / language.folder), None)["train"].paragraphs == language.paras
 
