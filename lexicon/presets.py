@@ -17,7 +17,7 @@ SMALL |= dict(decay_gains=False, batch_size=16, windows="passes", schedule="trap
 LARGE = SMALL | dict(n_layer=8, n_head=6, n_embd=384, block_size=512, vocab=32000, rank=32, batch_size=32)
 LARGE |= dict(lr=0.01, table_lr=0.015, muon_lr=0.01, weight_decay=0.02, tflops=20000.0, negatives=0)
 
-AUTO = SMALL | dict(copy=4096, calibrate=True, repeat_decay=0.0)  # auto.py has the rest
+AUTO = SMALL | dict(copy=4096, calibrate=True, even_units=True, repeat_decay=0.0)  # auto.py has the rest
 AUTO_ON_A_GPU = AUTO | dict(tflops=2000.0, negatives=0)
 
 CPU: Values = dict(n_layer=2, n_head=4, n_embd=128, block_size=64, batch_size=16, passes=1.0, lr=1.5e-3, table_lr=0.03)

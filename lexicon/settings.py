@@ -63,6 +63,7 @@ class Config:
     lr: float = flag(6e-4, "AdamW's peak learning rate")
     table_lr: float = flag(0.0, "the same for the table's vectors; 0 takes --lr", least=0)
     muon_lr: float = flag(0.02, "Muon's peak learning rate")
+    even_units: bool = flag(False, "Muon moves all units of a layer alike, so that a strong decay kills none")
     beta2: float = flag(0.999, "AdamW's decay of the squared gradient", below=1)
     weight_decay: float = flag(0.1, "at small and large it follows the text, unless --repeat_decay is given", least=0)
     repeat_decay: float = flag(0.0, "more weight decay for each pass over the text, up to 0.5 more", least=0)

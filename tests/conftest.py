@@ -41,7 +41,8 @@ def write_lines(path, lines):
 
 def stand_in(tokens, forest):
     """As much of an arm's data as its table needs."""
-    return dataset.Data({"train": None}, forest, SimpleNamespace(tokens=tokens, vocab_size=len(tokens)), {}, "")
+    tokenizer = SimpleNamespace(tokens=tokens, vocab_size=len(tokens), encode=lambda text: [0])
+    return dataset.Data({"train": None}, forest, tokenizer, {}, "")
 
 
 def build(arm, tokens, forest, *flags):

@@ -122,7 +122,7 @@ def unused(cfg: Config) -> set[str]:
     found = {"negatives"} if cfg.schedule == "constant" else {"warmup", "eval_every", "patience"}
     found |= settings.unused_lengths(vars(cfg)).keys()
     if cfg.optimizer != "muon":
-        found.add("muon_lr")
+        found |= {"muon_lr", "even_units"}
     return found | (arms.unused_flags(cfg.arm) - arms.OF_A_DICTIONARY)  # a comparison gives those to all its arms
 
 

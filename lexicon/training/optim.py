@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -69,9 +70,11 @@ class Muon(Optimizer):
 
     MOMENTUM = 0.85  # runs of a few thousand steps want less than the usual 0.95
 
-    def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, matrices: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype, even: bool = False
+    ) -> None:
         super().__init__(matrices, {"lr": lr, "peak": lr, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.even = dtype, even
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -88,7 +91,8 @@ class Muon(Optimizer):
                 momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - self.MOMENTUM)
                 updates.append(p.grad.lerp(momentum, self.MOMENTUM))
             rate = group["lr"] * math.sqrt(max(rows / columns, 1))  # a tall matrix has more outputs to move
-            moves = orthogonalise(torch.stack(updates).to(self.dtype)).to(matrices[0].dtype) * rate
+            stacked = evened(torch.stack(updates)) if self.even else torch.stack(updates)
+            moves = orthogonalise(stacked.to(self.dtype)).to(matrices[0].dtype) * rate
             kept = 1 - group["lr"] * group["weight_decay"]
             for p, move in zip(matrices, moves, strict=True):
                 p.mul_(kept).sub_(move)
@@ -126,6 +130,17 @@ def averaged(model: GPT, optimizers: Optimizers) -> GPT:
     return folded
 
 
+def evened(x: Tensor) -> Tensor:
+    """[n, rows, columns], with one size for every row of a tall matrix, and for every column of a wide one.
+
+    An orthogonal update may leave some of those out. Under a strong decay such a unit of an MLP shrinks, gets still
+    less gradient, and is lost for good. In the end its numbers are subnormal, which makes a CPU ten times as slow.
+    """
+    if x.shape[1] == x.shape[2]:
+        return x
+    return F.normalize(x, dim=2 if x.shape[1] > x.shape[2] else 1)
+
+
 def orthogonalise(x: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which take the singular values of each matrix in [n, rows, columns] close to 1."""
     if x.shape[1] > x.shape[2]:
@@ -154,7 +169,7 @@ def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> Optimizers:
     adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
     optimizers: Optimizers = {"optimizer": adamw}
     if matrices:
-        optimizers["muon"] = Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype)
+        optimizers["muon"] = Muon(matrices, cfg.muon_lr, cfg.weight_decay, machine.dtype, cfg.even_units)
     if cfg.average:
         optimizers["average"] = Average([p for p in model.parameters() if p.requires_grad])
     return optimizers

@@ -11,6 +11,7 @@ import pytest
 import torch
 from conftest import CPU, ROOT, data_of, interrupted, result_in, write_lines
 
+import lexicon
 from lexicon import cli, compare, corpus, evaluate, settings, train
 from lexicon.corpus import downloads
 from lexicon.run import checkpoint, config, timing
@@ -191,3 +192,12 @@ def model(config, embedding):
 """)
     result = train.main([*auto_flags, *NOISY, "--arm=mine.py"])
     assert result["bits_per_char"] < result["stock_bits_per_char"]
+
+
+def test_no_unit_dies_of_a_strong_decay(auto_flags):
+    dead = []
+    for name, more in {"even": [], "plain": ["--even_units=false"]}.items():
+        train.main([*auto_flags, "--steps=150", "--weight_decay=6", "--copy=0", f"--out={name}", *more])
+        sizes = lexicon.load(name)[0].blocks[0].mlp_in.weight.norm(dim=1)
+        dead.append((sizes < 0.05 * sizes.max()).sum().item())
+    assert dead[0] == 0 < dead[1]

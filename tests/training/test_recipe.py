@@ -40,6 +40,20 @@ def test_muon_does_not_amplify_rounding_noise():
     assert_close(optim.orthogonalise(x), optim.orthogonalise(x * (1 + 1e-6 * torch.randn_like(x))), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("tall", [True, False])
+def test_even_units_all_move_however_faint_their_gradient(seed, tall):
+    gradient = torch.randn(96, 32, generator=torch.Generator().manual_seed(seed)) * torch.logspace(0, -6, 96)[:, None]
+    spreads = []
+    for even in False, True:
+        weight = torch.nn.Parameter(torch.zeros((96, 32) if tall else (32, 96)))
+        weight.grad = gradient if tall else gradient.T
+        optim.Muon([weight], 0.02, 0, torch.float32, even).step()
+        moved = weight.norm(dim=int(tall))
+        spreads.append(moved.min() / moved.max())
+    assert spreads[0] < 0.001 and spreads[1] > 0.5
+
+
 def test_muon_has_the_blocks_matrices_and_adamw_has_the_rest(forest):
     model = build("best", [" walk", " walked"], forest, *MODERN)
     adamw, muon = optim.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU).values()
