@@ -39,7 +39,7 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("worth", 100): "7 million characters at 100 TFLOPs",
     ("large", 20000): "118 million characters at 20,000 TFLOPs",
 }
-SHORT_RUNS = {  # a setting under auto -> that of the same texts at small
+SHORT_RUNS: dict[tuple[str, float], tuple[str, float]] = {  # a setting under auto -> that of its texts at small
     ("auto-testaments", 25): ("testaments", 3),
     ("auto-modern", 50): ("modern", 12),
     ("auto-morphology", 150): ("morphology", 25),

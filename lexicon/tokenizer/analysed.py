@@ -55,7 +55,8 @@ def parts_from(forest: Forest, tokenizer: Tokenizer) -> list[dict[Hashable, floa
     Each weighs the share of the token's words that have it. So `ssa` and `ssä` both get most of the inessive.
     """
     tokens, n_words = tokenizer.tokens, Counter[int]()
-    lemmas, features = defaultdict(Counter[str]), defaultdict(Counter[str])
+    lemmas: dict[int, Counter[str]] = defaultdict(Counter)
+    features: dict[int, Counter[str]] = defaultdict(Counter)
     roots = forest.get("roots") or [lemma for _, lemma in forest["parent"].values()]
     readings = {root: ["root", root] for root in roots} | forest["parent"]
     for word, (slot, lemma) in sorted(readings.items()):
