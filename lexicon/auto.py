@@ -14,7 +14,7 @@ SHARED_VOCAB = 14000  # on a million characters. With its rare tokens recut, a s
 
 
 def most_tflops(chars: int) -> float:
-    """About 70 passes, after which a text has no more to teach."""
+    """From 70 to 110 passes, after which a text has no more to teach."""
     return rounded(max(400 * (chars / 1e6) ** 1.65, 0.5))
 
 
