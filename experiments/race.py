@@ -104,6 +104,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 break
     if needed := stats.compute_to_reach(goal, curve):
         print(f"ours reaches the peer's score in {needed / their_seconds:.2f} of its time, between measured points")
+    elif score <= goal:
+        print(f"ours passes the peer's score in {seconds / their_seconds:.2f} of its time; a smaller budget may too")
     else:
         print("the peer's score does not lie between two of ours; try other --budgets")
 
