@@ -87,7 +87,7 @@ def test_the_race_trains_both_and_reads_nothing_beyond_its_points(data, capsys, 
     monkeypatch.setattr(torch, "compile", lambda model: model)
     race.main([f"--data={data}", "--paras=100", "--tflops=0.008", "--budgets=0.02", "--device=cpu"])
     *_, peer, ours, last = capsys.readouterr().out.splitlines()
-    assert peer.split()[:2] == ["peer", "0.008"] and ours.split()[:2] == ["ours", "0.02"] and "other --budgets" in last
+    assert peer.split()[:2] == ["peer", "0.008"] and ours.split()[:2] == ["ours", "0.02"] and "smaller budget" in last
 
 
 def test_the_race_stops_once_past_the_peer_and_reads_the_time_between_two_points(data, capsys, monkeypatch):
