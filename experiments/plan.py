@@ -86,8 +86,12 @@ class Missing(NamedTuple):
 
 def places_here() -> list[Place]:
     """Those that this machine has, from the fastest."""
-    devices = [hardware.pick_device(name) for name in ["cuda"] * bool(hardware.count_gpus()) + ["cpu"]]
-    return [(device.type, dtype) for device in devices for dtype in ["bf16"] * hardware.has_bf16(device) + ["fp32"]]
+    places = []
+    for kind in ("cuda", "cpu") if hardware.count_gpus() else ("cpu",):
+        if hardware.has_bf16(hardware.pick_device(kind)):
+            places.append((kind, "bf16"))
+        places.append((kind, "fp32"))
+    return places
 
 
 def places_for(row: Row, here: list[Place]) -> list[Place]:
