@@ -8,8 +8,8 @@ next, so a part of the plan is already an answer. A question that tunes a flag h
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -156,16 +156,24 @@ def results_in(folder: Path) -> list[Result]:
 
 
 def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
-    """Walk both arms to the end on each text that lacks that."""
-    place = places_for(FAIR, places_here())[0]
-    for code, arm in product(codes, FAIR.arms.split(",")):
-        while not fairness.finished(tried := results_in(folder), code):
-            if not (points := fairness.walk(tried, code, arm, place).lacks):
-                break
+    """Walk both arms to the end on each text that lacks that. All the walks take their next steps together."""
+    place, asked = places_for(FAIR, places_here())[0], []
+    while True:
+        tried, sweeps = results_in(folder), []
+        for code, arm in product([code for code in codes if not fairness.finished(tried, code)], FAIR.arms.split(",")):
             flags = flags_of(Missing(FAIR, code, tuning.TUNING_SEED, place, [arm]), cfg)
-            sweep.main([*flags, *tuning.as_flags(points[0]), f"--out={folder}"])
-            if fairness.walk(results_in(folder), code, arm, place).lacks == points:
-                raise cli.InputError(f"the trial {points[0]} of {arm} is not among the results in {folder}")
+            for point in fairness.walk(tried, code, arm, place).lacks:
+                sweeps.append([*flags, *tuning.as_flags(point), f"--out={folder}"])
+                cli.require(sweeps[-1] not in asked, f"the trial {point} of {arm} is not among the results in {folder}")
+        if not sweeps:
+            return
+        sweep.together(sweeps)
+        asked += sweeps
+
+
+def make(gaps: Iterable[Missing], cfg: Options, folder: str) -> None:
+    for _, of_seed in groupby(gaps, lambda gap: gap.seed):
+        sweep.together([[*flags_of(gap, cfg), f"--out={folder}"] for gap in of_seed])
 
 
 def require_fair(tried: list[Result]) -> None:
@@ -208,10 +216,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if any(gap.row.preset == "auto" for _, wanted in work for gap in wanted):
         require_fair(results_in(folder / trials.FOLDER))
     for untried, wanted in work:
-        for gap in with_best_values(untried, []):
-            sweep.main([*flags_of(gap, cfg), f"--out={folder / trials.FOLDER}"])
-        for gap in with_best_values(wanted, results_in(folder / trials.FOLDER)):
-            sweep.main([*flags_of(gap, cfg), f"--out={cfg.out}"])
+        make(with_best_values(untried, []), cfg, str(folder / trials.FOLDER))
+        make(with_best_values(wanted, results_in(folder / trials.FOLDER)), cfg, cfg.out)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,10 @@ Any other flag goes to train.py. After a kill, the same command goes on from eac
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import report
 import store
@@ -93,14 +95,19 @@ def in_columns(rows: list[list[str]]) -> list[str]:
     return ["=" * len(header), header, "-" * len(header), *body]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+class Sweep(NamedTuple):
+    rungs: list[list[Job]]
+    names: list[str]  # of its arms
+    pairs: dict[str, list[Pair]]
+
+
+def plan(argv: Sequence[str] | None, runner: Runner) -> Sweep:
     for_sweep, rest = split_flags(argv, NOT_PASSED_ON)
     cfg = read_options(globals(), for_sweep)
     names = list(ARMS if cfg.arms == "all" else dict.fromkeys(cfg.arms.split(",")))
     cli.require(all(map(str.isdecimal, cfg.paras.split(","))), "--paras takes whole numbers with commas between")
     cli.require(cfg.seeds > 0 and cfg.jobs > 0, "--seeds and --jobs must be above 0")
     cli.require(not split_flags(rest, ["--arm", "--seed"])[0], "a sweep takes --arms and --seeds")
-    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(train, Path(cfg.runs), cfg.jobs, any_code=True)
     files = minimal_pairs.read(cfg.pairs) if cfg.pairs else {}
     rungs = []
     for rung in cfg.paras.split(","):
@@ -109,25 +116,45 @@ def main(argv: Sequence[str] | None = None) -> None:
         rungs.append([runner.plan(argv) for argv in flags])
     names = [job.cfg.arm for job in rungs[0][: len(names)]]
     cli.require(len(set(names)) == len(names), "a sweep takes each arm once; compare.py takes one with two settings")
+    return Sweep(rungs, names, files)
 
+
+def print_sweep(sweep: Sweep, stored: list[Stored]) -> None:
+    results = []
+    for planned in sweep.rungs:
+        found = [run for job in planned if (run := find(job, stored))]
+        print_rung(planned, found)
+        results.append([run.result for run in found])
+    print("", *closing_table(results, sweep.names), sep="\n")
+
+
+def together(argvs: Sequence[Sequence[str] | None]) -> None:
+    """Sweeps whose runs wait in one line, so that no core is idle. All take the first one's --jobs and folders."""
+    cfg = read_options(globals(), split_flags(argvs[0], NOT_PASSED_ON)[0])
+    out, runner = Path(cfg.out or store.REAL / "runs"), Runner(train, Path(cfg.runs), cfg.jobs, any_code=True)
+    sweeps = [plan(argv, runner) for argv in argvs]
     everywhere = out if cfg.out else store.REAL
-    stored, key = store.read(everywhere), digest_of(files)[:12]
+    stored, missing, pairs_of = store.read(everywhere), [], {}
+    for sweep in sweeps:
+        key = digest_of(sweep.pairs)[:12]
+        for job in chain(*sweep.rungs):
+            if not (run := find(job, stored)) or (sweep.pairs and key not in run.result["grammar"]):
+                missing.append(job)
+                pairs_of[job.folder] = key, sweep.pairs
 
-    def is_missing(job: Job) -> bool:
-        run = find(job, stored)
-        return not run or (bool(files) and key not in run.result["grammar"])
-
-    for job in runner.finish([job for planned in rungs for job in planned if is_missing(job)]):
+    for job in runner.finish(missing):
+        key, files = pairs_of[job.folder]
         if not (run := find(job, stored)):
             keep(job, out)
         if files:
             keep_grammar(job, files, out / "grammar" / key / f"{run.result['name'] if run else job.folder.name}.json")
-    stored, results = store.read(everywhere), []
-    for planned in rungs:
-        found = [run for job in planned if (run := find(job, stored))]
-        print_rung(planned, found)
-        results.append([run.result for run in found])
-    print("", *closing_table(results, names), sep="\n")
+    stored = store.read(everywhere)
+    for sweep in sweeps:
+        print_sweep(sweep, stored)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    together([argv])
 
 
 if __name__ == "__main__":

@@ -74,6 +74,11 @@ def interrupted(monkeypatch, at, argv):
         train.main([*argv, "--save_every=0"])
 
 
+def each_sweep(monkeypatch, function):
+    """It is called with the flags of each sweep, which does not run."""
+    monkeypatch.setattr("sweep.together", lambda argvs: list(map(function, argvs)))
+
+
 def script(name, *args, env=None):
     command = [sys.executable, str(ROOT / name), *map(str, args)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | (env or {}), timeout=300)

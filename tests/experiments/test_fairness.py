@@ -12,6 +12,7 @@ import pytest
 import questions
 import report
 import sweep
+from conftest import each_sweep
 
 from lexicon import cli, train
 from lexicon.comparison import tuning
@@ -41,7 +42,7 @@ def pretend(run, monkeypatch):
             Path(given["out"]).mkdir(parents=True, exist_ok=True)
             Path(given["out"], f"{len(made)}.json").write_text(json.dumps(result))
 
-    monkeypatch.setattr(sweep, "main", main)
+    each_sweep(monkeypatch, main)
     monkeypatch.setattr(plan, "places_here", lambda: CPU)
     return best, made
 

@@ -18,7 +18,7 @@ import seen_once
 import store
 import sweep
 import trials
-from conftest import SHARED
+from conftest import SHARED, each_sweep
 from PIL import Image
 from questions import Language
 
@@ -80,7 +80,7 @@ def test_a_seed_goes_on_in_its_own_precision_or_starts_again(make):
 
 
 def test_a_finished_question_reads_no_text(monkeypatch, capsys):
-    monkeypatch.setattr(sweep, "main", lambda flags: pytest.fail(f"asked for {flags}"))
+    each_sweep(monkeypatch, lambda flags: pytest.fail(f"asked for {flags}"))
     plan.main(["--corpora=nowhere", "--questions=languages,grammar,controls,claims"])
     assert capsys.readouterr().out == "0 runs are missing\n"
     with pytest.raises(cli.InputError, match="--languages takes some of"):
@@ -110,7 +110,7 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
             Path(given["out"]).mkdir(parents=True, exist_ok=True)
             Path(given["out"], "{arm}-{repeat_decay}-{seed}.json".format_map(config)).write_text(json.dumps(result))
 
-    monkeypatch.setattr(sweep, "main", pretend)
+    each_sweep(monkeypatch, pretend)
     monkeypatch.setattr(plan, "PLAN", [row])
     monkeypatch.setattr(hardware, "count_gpus", lambda: 1)
     monkeypatch.setattr(plan, "places_here", lambda: [("cuda", "bf16"), ("cuda", "fp32"), ("cpu", "fp32")])
@@ -153,7 +153,7 @@ def test_each_arm_tries_every_value_and_then_runs_with_its_best_on_the_validatio
             Path(given["out"]).mkdir(parents=True, exist_ok=True)
             Path(given["out"], f"{arm}-{vocab}-{seed}.json").write_text(json.dumps(result))
 
-    monkeypatch.setattr(sweep, "main", pretend)
+    each_sweep(monkeypatch, pretend)
     monkeypatch.setattr(plan, "PLAN", [row])
     for _ in range(2):
         plan.main(["--corpora=.", "--out=out"])

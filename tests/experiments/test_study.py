@@ -21,7 +21,7 @@ import questions
 import report
 import store
 import sweep
-from conftest import ROOT, SHARED, write_lines
+from conftest import ROOT, SHARED, each_sweep, write_lines
 
 from lexicon import cli, corpus, presets, probe, settings, train
 from lexicon.comparison import jobs, pairing, stats
@@ -434,7 +434,7 @@ def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_
     monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
     monkeypatch.setattr(english, "MIN_EDGES", 1)
     asked = []
-    monkeypatch.setattr(sweep, "main", asked.append)
+    each_sweep(monkeypatch, asked.append)
     edges = tmp_path / plan.MORPHYNET
     edges.parent.mkdir()
     edges.write_bytes(lzma.compress(b"happy\tunhappy\tJ\tJ\tun\tprefix\n"))
@@ -468,7 +468,7 @@ def russian(make):
 
 def test_the_plan_passes_its_tuned_values_as_flags_and_its_runs_are_the_stored_ones(monkeypatch):
     asked = []
-    monkeypatch.setattr(sweep, "main", asked.append)
+    each_sweep(monkeypatch, asked.append)
     plan.main(["--corpora=.", "--questions=portable", "--languages=ru", "--out=none"])
     stored, new = questions.runs_of(plan.results_in(store.REAL), "ru", questions.rows_of("portable", "ru")[0]), []
     for flags in asked:
