@@ -25,7 +25,7 @@ LEAST_GAIN = 0.0005  # of the loss, for which a longer memory is worth its time
 STEPS = 5
 CAUTION = 3.0  # keeps a step short where a few tokens say little
 
-Direction = dict[str, Tensor]  # a change of the copy head's `ask`
+Direction = dict[str, Tensor]  # a change of the copy head's `ask` and `likeness`
 
 
 @torch.no_grad()
@@ -36,7 +36,7 @@ def calibrate(model: GPT, tokens: Tokens, separator: int, machine: Machine, choo
     if head := model.copy_head:
         pairs = scoring.readings(model, tokens[:READ_TOKENS], separator, Machine(machine.device))
         text = scoring.Reading(*map(torch.cat, zip(*(reading for _, reading in pairs), strict=True)))
-        directions = directions_of(head)
+        directions = directions_of(head, text.h)
         weights, memory = machine.from_first(best_trust(head, directions, text, choose_memory))
         move(head, directions, weights)
         head.memory = chosen["memory"] = memory
@@ -73,48 +73,54 @@ def scale_logits(model: GPT, scale: float, tokens: Tokens) -> float:
     if not torch.allclose(model(ids), scale * before, atol=1e-3, rtol=1e-3):
         model.norm.load_state_dict(kept)
         return 1.0
-    for layer in (model.copy_head.ask, model.copy_head.offer) if model.copy_head else ():
-        layer.weight.div_(scale)
+    if head := model.copy_head:
+        head.ask.weight.div_(scale)
+        head.offer.weight.div_(scale)
+        head.likeness.div_(scale**2)
     return scale
 
 
 # ---- The copy head ----
 
 
-def directions_of(head: CopyHead) -> list[Direction]:
-    """Sharper scores, a sharper gate, a higher gate, a flatter slope, and more for each token that matches."""
+def directions_of(head: CopyHead, h: Tensor) -> list[Direction]:
+    """Sharper scores, a sharper gate, a higher gate, a flatter slope, more for longer matches, and more likeness."""
     rows = torch.arange(len(head.ask.bias), device=head.ask.bias.device)
     gate, slope = (rows == head.WIDTH).float(), (rows == head.WIDTH + 1).float()
     lengths = (rows - head.WIDTH - 2).clamp(min=0).float()
     scaled = [(head.ask.weight * some[:, None], head.ask.bias * some) for some in (1 - gate, gate)]
     shifted = [(torch.zeros_like(head.ask.weight), bias) for bias in (gate, slope, lengths)]
-    return [{"ask.weight": weight, "ask.bias": bias} for weight, bias in scaled + shifted]
+    still = {name: torch.zeros_like(head.state_dict()[name]) for name in ("ask.weight", "ask.bias", "likeness")}
+    of_ask = [still | {"ask.weight": weight, "ask.bias": bias} for weight, bias in scaled + shifted]
+    return [*of_ask, still | {"likeness": 4 / (h.square().sum(-1).mean() + 1e-6)}]
 
 
 def move(head: CopyHead, directions: list[Direction], weights: list[float]) -> None:
     for weight, direction in zip(weights, directions, strict=True):
         for name, change in direction.items():
-            head.get_parameter(name).add_(weight * change)
+            head.state_dict()[name].add_(weight * change)
 
 
 class Sample:
-    """Some places of a text. Their scores are linear in `ask`, so those of each direction are computed only once."""
+    """Some places of a text. Their scores are linear in each direction, so those are computed only once."""
 
     def __init__(self, head: CopyHead, directions: list[Direction], text: scoring.Reading, start: int) -> None:
         seen = slice(max(start - head.memory, 0), start + SAMPLE_TOKENS)
         h, targets, first = text.h[None, seen], text.targets[None, seen], start - seen.start
-        self.head, self.scores = head, head(h, targets, first)
-        self.changes = torch.cat([functional_call(head, one, (h, targets, first)) for one in directions])
+        self.head, self.scores = head, head(h, targets, first)[0]  # [places, seen]
+        self.changes = torch.stack([functional_call(head, one, (h, targets, first))[0] for one in directions], 1)
         usual = (-text.nats[start : seen.stop]).exp().clamp(min=1e-20)
         self.votes = (targets[0, first:, None] == targets[0]).float()  # for the right token
         self.votes.diagonal(first).copy_(usual)
 
     def losses(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Each place's nats, and its gradient [places, directions]."""
-        shares = self.head.shares(self.scores + torch.tensordot(weights, self.changes, 1))[0]
-        right = shares * self.votes
+        """Each place's nats, and its gradient [places, directions], with the memory that the head has now."""
+        reach = self.head.memory + SAMPLE_TOKENS
+        scores, changes, votes = (x[..., -reach:] for x in (self.scores, self.changes, self.votes))
+        shares = self.head.shares(scores + weights @ changes)
+        right = shares * votes
         p = right.sum(-1, keepdim=True) + 1e-30
-        return -p.log(), (self.changes * (shares - right / p)).sum(-1).T
+        return -p.log(), (changes @ (shares - right / p)[..., None])[..., 0]
 
 
 def descend(samples: list[Sample], weights: Tensor) -> Tensor:
@@ -141,10 +147,11 @@ def best_trust(
     longest, n_tokens = head.memory, len(text.targets)
     memories = [memory for i in range(4) if choose_memory and (memory := SHORTEST_MEMORY * 4**i) < longest] + [longest]
     starts = range(0, n_tokens, max(n_tokens // SAMPLES, SAMPLE_TOKENS))
+    samples = [Sample(head, directions, text, start) for start in starts]
     least, weights = float("inf"), text.h.new_zeros(len(directions))
     best = weights.tolist(), longest
     for head.memory in memories:
-        weights = descend([Sample(head, directions, text, start) for start in starts], weights)
+        weights = descend(samples, weights)
         moved = copy.deepcopy(head)
         move(moved, directions, weights.tolist())
         loss = scoring.Memory(moved).nats(text).sum().item() if len(memories) > 1 else 0

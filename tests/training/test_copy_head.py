@@ -21,8 +21,8 @@ CONFIG = GPTConfig(n_layer=1, n_head=2, n_embd=16, block_size=12, trunk="modern"
 def shaken(module):
     torch.manual_seed(0)
     with torch.no_grad():
-        for parameter in module.parameters():
-            parameter.add_(0.3 * torch.randn_like(parameter))
+        for value in *module.parameters(), *module.buffers():
+            value.add_(0.3 * torch.randn_like(value))
     return module.eval()
 
 
@@ -36,7 +36,8 @@ def plainly(head, h, before, usual):
         while n < min(j, head.MATCH) and before[j - n - 1] == before[i - n - 1]:
             n += 1
         key = offered[j, : head.WIDTH] + offered[j + 1, head.WIDTH :]
-        p[before[j]] += (query @ key / math.sqrt(head.WIDTH) + slope * math.log(i - j) + bonuses[n]).exp()
+        alike = query @ key / math.sqrt(head.WIDTH) + head.likeness * h[i] @ h[j]
+        p[before[j]] += (alike + slope * math.log(i - j) + bonuses[n]).exp()
     return p / p.sum()
 
 
@@ -133,18 +134,36 @@ def test_calibration_undoes_a_sharpened_model_and_a_closed_gate(auto_run, data):
 
 def test_the_longest_memory_is_chosen_if_it_alone_reaches_a_repeat():
     torch.manual_seed(0)
-    head, tokens = CopyHead(8, 1500), torch.randint(1000, [2000])
+    head, tokens = CopyHead(8, 1500).eval(), torch.randint(1000, [2000])
     with torch.no_grad():
         head.ask.bias[-head.MATCH :] = torch.tensor([0.0, 15, 15, 15])
 
     def chosen():
         text = scoring.Reading(torch.zeros(len(tokens), 8), tokens, torch.full([len(tokens)], np.log(1000)))
         with torch.no_grad():
-            return calibration.best_trust(copy.deepcopy(head), calibration.directions_of(head), text, True)[1]
+            return calibration.best_trust(copy.deepcopy(head), calibration.directions_of(head, text.h), text, True)[1]
 
     assert chosen() == 256
     tokens[1900:] = tokens[500:600]
     assert chosen() == 1500
+
+
+@torch.no_grad()
+def test_calibration_finds_that_like_states_are_followed_by_the_same_token():
+    torch.manual_seed(0)
+    head, tokens = CopyHead(64, 256).eval(), torch.randint(50, [2000])
+    head.offer.weight.zero_()
+    text = scoring.Reading(torch.randn(50, 64)[tokens], tokens, torch.full([len(tokens)], np.log(50)))
+    directions, before = calibration.directions_of(head, text.h), scoring.Memory(head).nats(text).mean()
+    calibration.move(head, directions, calibration.best_trust(head, directions, text, False)[0])
+    assert before > 3.8 and scoring.Memory(head).nats(text).mean() < 2.5 and head.likeness > 0
+
+
+def test_a_head_that_was_stored_without_a_likeness_has_none():
+    stored, head = shaken(CopyHead(8, 20)).state_dict(), shaken(CopyHead(8, 10))
+    del stored["likeness"]
+    head.load_state_dict(stored)
+    assert (head.likeness, head.memory) == (0, 20)
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])
