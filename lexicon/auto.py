@@ -46,10 +46,11 @@ def rate_share(n_embd: int) -> float:
 def for_passes(sizes: Sizes, n_embd: int, passes: float, steps_per_pass: float) -> Values:
     """The more often a model reads its text, the more it must be kept from learning it by heart."""
     repeats = min(max(math.log2(passes) / 4, 0), 1)  # from 0 at one pass to 1 at sixteen
+    excess = min(max(math.log2(passes / 24) / 1.5, 0), 1)  # from 24 passes to 68, where noise does more than decay
     forgetting = sizes.decay * min(passes, 10) ** (1 / 6) * (n_embd / 64) ** 0.25 / rate_share(n_embd)
-    values = dict(weight_decay=min(forgetting / steps_per_pass, passes / 3, MOST_DECAY))
+    values = dict(weight_decay=min(forgetting * (1 - 0.3 * excess) / steps_per_pass, passes / 3, MOST_DECAY))
     if sizes == SHARED:
-        values |= dict(table_dropout=0.12 * repeats**2, dropout=0.0)
+        values |= dict(table_dropout=0.12 * repeats**2 + 0.07 * excess, dropout=0.1 * excess)
     else:  # a free table has no parts to leave out
         values |= dict(table_dropout=0.0, dropout=0.08 * repeats**2)
     values |= dict(recut=min(repeats, 0.6))

@@ -13,6 +13,8 @@ from lexicon.model import GPT, ComputedEmbedding
 from lexicon.settings import Config
 from lexicon.training.flops import NO_LIMIT
 
+COPY_RATE = 0.3  # of --lr. The copy head has no decay, which on a small text would cost the whole model up to 2%
+
 Optimizers = dict[str, Optimizer]  # a checkpoint stores each one's state under its name
 
 
@@ -161,9 +163,12 @@ def make_optimizers(model: GPT, cfg: Config, machine: Machine) -> Optimizers:
     taken = {id(p) for p in vectors + matrices}
     rest = [p for p in model.parameters() if id(p) not in taken]
     gains = [p for p in rest if p.dim() < 2 and not cfg.decay_gains]  # the last norm's would cap the logits
+    others = [p for p in rest if p.dim() >= 2 or cfg.decay_gains]
+    copying = {id(p) for p in model.copy_head.parameters()} if model.copy_head else set()
     groups = [
         {"params": vectors, "peak": cfg.table_lr},
-        {"params": [p for p in rest if p.dim() >= 2 or cfg.decay_gains], "peak": cfg.lr},
+        {"params": [p for p in others if id(p) not in copying], "peak": cfg.lr},
+        {"params": [p for p in others if id(p) in copying], "peak": COPY_RATE * cfg.lr, "spared": True},
         {"params": gains, "peak": cfg.lr, "spared": True},
     ]
     adamw = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
