@@ -10,7 +10,7 @@ from lexicon.settings import Values
 
 OF_THE_TEXT = "n_layer", "n_head", "n_embd", "block_size", "batch_size", "vocab", "lr", "table_lr", "muon_lr"
 OF_THE_PASSES = "weight_decay", "dropout", "table_dropout", "recut", "final_lr", "average"
-SHARED_VOCAB = 14000  # on a million characters. With its rare tokens recut, a shared table can use so many
+VOCAB = 14000  # on a million characters. With its rare tokens recut, even a free table can use so many
 
 
 def most_tflops(chars: int) -> float:
@@ -31,10 +31,8 @@ def shape_for(tflops: float) -> Values:
 
 def vocab_for(sizes: Sizes, chars: int, tflops: float, alphabet: int) -> int:
     """As many tokens as the text has uses for, and as the budget can pay for in the head."""
-    of_the_text = (SHARED_VOCAB if sizes == SHARED else sizes.vocab) * (min(chars, MOST_CHARS) / 1e6) ** 0.65
-    of_the_budget = 4000 * math.sqrt(2) ** round(
-        0.4 * math.log2(tflops)
-    )  # in steps, so that few budgets need new tokens
+    of_the_text = VOCAB * (min(chars, MOST_CHARS) / 1e6) ** 0.65
+    of_the_budget = 4000 * math.sqrt(2) ** round(0.4 * math.log2(tflops))  # in steps, so that budgets share tokens
     return max(int(rounded(min(of_the_text, of_the_budget))), sizes.least_vocab + alphabet)
 
 

@@ -17,6 +17,8 @@ from lexicon.run import arms, prepare
 from lexicon.tokenizer import dataset, fitting
 from lexicon.training import step
 
+os.environ["OMP_NUM_THREADS"] = "1"  # for the scripts that tests start; see one_thread
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 CPU = hardware.Machine(torch.device("cpu"))
@@ -86,7 +88,8 @@ def script(name, *args, env=None):
 
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
-    torch.set_num_threads(1)  # the models are too small to gain from more, and a busy machine stalls them
+    """The models are too small to gain from more, and a busy machine stalls them."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

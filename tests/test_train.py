@@ -96,7 +96,7 @@ def test_a_step_is_the_plain_step_and_builds_the_table_once(arm, micro_batch, to
 def test_the_optimiser_covers_every_parameter_once(tokens, forest):
     cfg = train.configure(SMALL)
     model = build("affine", tokens, forest)
-    table, rest, _ = optim.make_optimizers(model, cfg, CPU)["optimizer"].param_groups
+    table, rest, *_ = optim.make_optimizers(model, cfg, CPU)["optimizer"].param_groups
     assert sorted(map(id, table["params"] + rest["params"])) == sorted(map(id, model.parameters()))
     assert id(model.embedding.E) in map(id, table["params"]) and (table["peak"], rest["peak"]) == (cfg.table_lr, cfg.lr)
 

@@ -35,6 +35,7 @@ def test_any_text_and_budget_get_a_sound_model_and_all_arms_the_same_shape():
         settings.check(ours), settings.check(baseline)
         same = "n_layer", "n_embd", "block_size", "batch_size", "copy", "calibrate", "budget"
         assert [getattr(ours, name) for name in same] == [getattr(baseline, name) for name in same]
+        assert ours.vocab == baseline.vocab or chars < 20_000
         assert ours.arm == "portable-best" and ours.copy and ours.weight_decay * ours.muon_lr < 0.2
         assert chosen(chars, f"--tflops={4 * tflops}").n_embd >= ours.n_embd
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import lexicon
-from lexicon import cli, hardware
-from lexicon.training import calibration, flops, scoring
+from lexicon import cli, hardware, train
+from lexicon.training import calibration, flops, optim, scoring
 
 CONFIG = GPTConfig(n_layer=1, n_head=2, n_embd=16, block_size=12, trunk="modern", copy=20)
 
@@ -107,6 +107,16 @@ def test_the_loss_is_both_heads_and_the_logits_learn_only_from_their_own():
     loss = model.head_loss(h, table, targets)
     assert_close(loss, usual + mixed)
     assert_close(torch.autograd.grad(loss, table), torch.autograd.grad(usual, table))
+
+
+def test_decay_spares_the_copy_head(auto_flags):
+    cfg, model = train.configure([*auto_flags, "--weight_decay=3"]), GPT(CONFIG, free_embedding(5, 16))
+    optimizers, before = optim.make_optimizers(model, cfg, CPU), copy.deepcopy(model.state_dict())
+    optim.set_schedule(optimizers, cfg, 50, 100, 1000)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizers["optimizer"].step()
+    assert [name for name, value in model.state_dict().items() if not value.equal(before[name])] == ["embedding.weight"]
 
 
 def test_its_products_are_charged():

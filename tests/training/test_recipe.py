@@ -58,7 +58,7 @@ def test_muon_has_the_blocks_matrices_and_adamw_has_the_rest(forest):
     model = build("best", [" walk", " walked"], forest, *MODERN)
     adamw, muon = optim.make_optimizers(model, train.configure([*SMALL, *MODERN]), CPU).values()
     names = {id(p): name for name, p in model.named_parameters()}
-    vectors, rest, _, matrices = ([names[id(p)] for p in g["params"]] for g in adamw.param_groups + muon.param_groups)
+    vectors, rest, *_, matrices = ([names[id(p)] for p in g["params"]] for g in adamw.param_groups + muon.param_groups)
     assert vectors == ["embedding.E"] and sorted(vectors + rest + matrices) == sorted(names.values())
     assert [name.split(".")[2] for name in matrices] == ["qkv", "attn_out", "mlp_gate", "mlp_in", "mlp_out"]
 

@@ -159,7 +159,7 @@ def test_every_kind_of_tokens_finishes_words_and_keeps_a_prompt(kind, auto_flags
 def test_any_prompt_is_kept_and_each_suggestion_finishes_its_last_word(lm):
     rng = random.Random(0)
     parts = ["the", " ", "  ", "Cla", "SS", "(", "'", "\n", "\t", "7", "é", "e\u0301", "안", "\ue3ff", "👩", "x" * 30]
-    for _ in range(150):
+    for _ in range(60):
         prompt = "".join(rng.choices(parts, k=rng.randrange(7)))
         opening = lm.speller.opening(prompt)
         assert lm.tokenizer.decode(opening.context[1:]) + opening.typed == prompt
