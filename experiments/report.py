@@ -1,4 +1,4 @@
-"""Turn the results in real/ into the tables and the plot of docs/study/TABLES.md.
+"""Turn the results in real/ into the tables and the plot of docs/study/TABLES.md, and the tables of AUTO.md.
 
     python experiments/report.py
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 import answer
+import auto_tables
 import budgets
 import claims
 import fairness
@@ -39,6 +40,7 @@ from lexicon.settings import OLDER
 results = ""  # the folder of results; by default real/
 out = ""  # the page to write; by default docs/study/TABLES.md
 
+AUTO = REAL.parent / "docs/study/AUTO.md"
 MARKER = "<!-- experiments/report.py writes the rest of this page. -->"
 CONTRASTS = [  # each is the first arm less the second, so a negative one favours the first
     ("free", "bpe"),
@@ -233,6 +235,13 @@ def outside_the_summaries(groups: Groups) -> Groups:
     return {name: members for name, members in groups.items() if not summarised.issuperset(map(id, members))}
 
 
+def page_of_auto(runs: list[Result]) -> str:
+    page = AUTO.read_text(encoding="utf-8")
+    for header, rows in auto_tables.tables(REAL / "auto", runs).items():
+        page = auto_tables.with_table(page, markdown(header, rows)[1:])
+    return page
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = read_options(globals(), argv)
     folder, page = Path(cfg.results or REAL), Path(cfg.out or REAL.parent / "docs/study/TABLES.md")
@@ -259,6 +268,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines += ["", "## The claims", *verdicts, *tables]
     write_text(page, "".join(line + "\n" for line in lines))
     if not cfg.results and not cfg.out:
+        write_text(AUTO, page_of_auto(runs))
         plots.ladder(ladder.picture(runs), page.with_name("ladder.png"))
         store.gather(stored, folder, file_name)
         store.gather(audits, folder / "audit", file_name)

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import answer
+import auto_tables
 import bench_morph
 import claims
 import plan
@@ -189,6 +190,16 @@ def test_the_committed_tables_are_those_of_the_committed_results():
     report.main(["--out=page.md"])
     ours, committed = (path.read_text(encoding="utf-8") for path in (Path("page.md"), ROOT / "docs/study/TABLES.md"))
     assert committed.endswith(ours)
+    assert report.page_of_auto(plan.results_in(store.REAL)) == report.AUTO.read_text(encoding="utf-8")
+
+
+def test_a_run_of_todays_rule_replaces_an_earlier_one_of_its_text_and_budget(make):
+    earlier, other, today = make({"free": [2.0, 1.8, 1.9]})
+    earlier["flops"], other["flops"], today["flops"] = 24.99e12, 100e12, 24.98e12
+    for path, runs in ("auto/earlier/languages.jsonl", [other, earlier]), ("auto/languages.jsonl", [today]):
+        write_lines(Path(path), [json.dumps(run | {"name": str(run["seed"])}) for run in runs])
+    found = auto_tables.read(Path("auto"), "languages")
+    assert [(run["bits_per_char"], run["mark"]) for run in found] == [(1.9, ""), (1.8, " †")]
 
 
 @pytest.mark.skipif(not (SHARED / "wiki").exists(), reason="needs the wiki corpus")
