@@ -160,7 +160,8 @@ def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
     place, asked = places_for(FAIR, places_here())[0], []
     while True:
         tried, sweeps = results_in(folder), []
-        for code, arm in product([code for code in codes if not fairness.finished(tried, code)], FAIR.arms.split(",")):
+        unfinished = [code for code in codes if not fairness.finished(tried, code)]
+        for code, arm in product(unfinished, FAIR.arms.split(",")):
             flags = flags_of(Missing(FAIR, code, tuning.TUNING_SEED, place, [arm]), cfg)
             for point in fairness.walk(tried, code, arm, place).lacks:
                 sweeps.append([*flags, *tuning.as_flags(point), f"--out={folder}"])
@@ -172,6 +173,7 @@ def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
 
 
 def make(gaps: Iterable[Missing], cfg: Options, folder: str) -> None:
+    """Train what is missing, one seed at a time, and keep the results in the folder."""
     for _, of_seed in groupby(gaps, lambda gap: gap.seed):
         sweep.together([[*flags_of(gap, cfg), f"--out={folder}"] for gap in of_seed])
 

@@ -84,7 +84,10 @@ def scale_logits(model: GPT, scale: float, tokens: Tokens) -> float:
 
 
 def directions_of(head: CopyHead, h: Tensor) -> list[Direction]:
-    """Sharper scores, a sharper gate, a higher gate, a flatter slope, more for longer matches, and more likeness."""
+    """Sharper scores, a sharper gate, a higher gate, a flatter slope, more for longer matches, and more likeness.
+
+    The states `h` set the size of the last: a step of it adds about 4 to the score of a state that equals the asker's.
+    """
     rows = torch.arange(len(head.ask.bias), device=head.ask.bias.device)
     gate, slope = (rows == head.WIDTH).float(), (rows == head.WIDTH + 1).float()
     lengths = (rows - head.WIDTH - 2).clamp(min=0).float()
@@ -102,7 +105,7 @@ def move(head: CopyHead, directions: list[Direction], weights: list[float]) -> N
 
 
 class Sample:
-    """Some places of a text. Their scores are linear in each direction, so those are computed only once."""
+    """Some places of a text. A step in a direction always changes their scores alike, so that is computed once."""
 
     def __init__(self, head: CopyHead, directions: list[Direction], text: scoring.Reading, start: int) -> None:
         seen = slice(max(start - head.memory, 0), start + SAMPLE_TOKENS)

@@ -13,7 +13,7 @@ from lexicon.model import GPT, ComputedEmbedding
 from lexicon.settings import Config
 from lexicon.training.flops import NO_LIMIT
 
-COPY_RATE = 0.3  # of --lr. The copy head has no decay, which on a small text would cost the whole model up to 2%
+COPY_RATE = 0.3  # the copy head's share of --lr. It also has no decay. On a small text the two save 1 to 2%
 
 Optimizers = dict[str, Optimizer]  # a checkpoint stores each one's state under its name
 
