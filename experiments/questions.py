@@ -1,6 +1,7 @@
 """The questions, and the runs that answer each. plan.py makes these runs; answer.py and ladder.py read them."""
 
 import csv
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -194,18 +195,24 @@ def place_of(run: Result) -> Place:
     return run["hardware"]["device"], run["hardware"]["dtype"]
 
 
+@cache
+def name_of(data: str) -> str:
+    return Path(data).name
+
+
 def runs_on_text(runs: list[Result], code: str, row: Row) -> list[Result]:
     """The runs with a row's text, preset and budget, in a place that counts."""
     language = corpus_of(row, code)
-    wanted = row.preset, Path(language.folder).name + ("-quarter" if row.quarter else ""), row.tflops
+    name = Path(language.folder).name + ("-quarter" if row.quarter else "")
     found = []
     for run in runs:
-        config, (device, dtype) = run["config"], place_of(run)
-        has = config["preset"], Path(config["data"]).name, config.get("tflops")
-        same_text = row.quarter or run["paragraphs"] == language.paras
-        counts = row.device in (device, "auto") and dtype in row.dtypes
-        if has == wanted and same_text and counts and not pairing.has_fixed_sizes(run):
-            found.append(run)
+        config = run["config"]
+        if (config["preset"], config.get("tflops")) == (row.preset, row.tflops) and name_of(config["data"]) == name:
+            device, dtype = place_of(run)
+            same_text = row.quarter or run["paragraphs"] == language.paras
+            counts = row.device in (device, "auto") and dtype in row.dtypes
+            if same_text and counts and not pairing.has_fixed_sizes(run):
+                found.append(run)
     return found
 
 

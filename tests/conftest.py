@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from lexicon import cli, corpus, hardware, tokenize_words, train
-from lexicon.comparison import jobs
+from lexicon.comparison import html, jobs, tables
 from lexicon.forest import format as forests
 from lexicon.run import arms, prepare
 from lexicon.tokenizer import dataset, fitting
@@ -92,15 +93,29 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """The garbage collector would walk all of torch and transformers, again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
-def in_process(monkeypatch):
-    """Jobs run here, which saves the start of a process. Lists those that ran."""
+def in_process(monkeypatch, request):
+    """Jobs run here, which saves the start of a process. Lists those that ran. Plots are drawn only if a test asks."""
     started = []
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(tables, "plot", lambda *_: None)
+        monkeypatch.setattr(html, "plots", lambda *_: "")
 
     def start(job, environment):
         started.append(job.cfg)

@@ -54,9 +54,10 @@ def checked(links: Mapping[str, Any]) -> Parents:
         if not (isinstance(link, list | tuple) and [type(part) for part in link] == [str, str]):
             raise ValueError(f"the parent of {word!r} is not [slot, word]")
         slot, lemma = link
-        only_case_differs = word != lemma and entry(word) == entry(lemma)
-        if not only_case_differs and (word == entry(word) or entry(word) not in links):
-            parent.setdefault(entry(word), [slot, entry(lemma)])
+        of_word, of_lemma = entry(word), entry(lemma)
+        only_case_differs = word != lemma and of_word == of_lemma
+        if not only_case_differs and (word == of_word or of_word not in links):
+            parent.setdefault(of_word, [slot, of_lemma])
     for word in parent:
         line = ancestors(word, parent)
         if word in line:

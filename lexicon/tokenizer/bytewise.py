@@ -7,17 +7,18 @@ serves both.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
+from operator import itemgetter
 
 import regex
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from lexicon.portable import MARK, as_bytes
+from lexicon.portable import CHARACTERS, MARK, as_bytes
 from lexicon.tokenizer.hf import all_characters
 
 CLASS = r"\[.*?\]|\\p\{\w\}|\\[sS]"  # each way in which our patterns name a class of characters
+LATER_BYTES = "".join(CHARACTERS[0x80:0xC0])  # of a character in UTF-8
 
 
 def for_tokenizers_1(tokenizer: Tokenizer) -> Tokenizer:
@@ -45,26 +46,28 @@ def over_bytes(pattern: str) -> str:
         if not match["behind"]:
             return one_of(match[0])
         by_length = groupby(members(match["behind"]), len)  # a look behind must have one length
-        return f"(?:{'|'.join(f'(?<={any_of(strings)})' for _, strings in by_length)})"
+        return f"(?:{'|'.join(f'(?<={any_of(tuple(strings))})' for _, strings in by_length)})"
 
     return regex.sub(rf"\(\?<=(?P<behind>.*?)\)|{CLASS}|(?P<literal> |[^\x00-\x7f])", rewrite, pattern)
 
 
 @cache
 def one_of(character_class: str) -> str:
-    return any_of(members(character_class))
+    return any_of(tuple(members(character_class)))
 
 
 def members(character_class: str) -> list[str]:
     """The bytes of each character that the library takes for one of the class. Engines differ in their Unicode."""
-    keep = pre_tokenizers.Split(Regex(f"{character_class}+"), "removed", invert=True)
-    return [as_bytes(character) for run, _ in keep.pre_tokenize_str(all_characters()) for character in run]
+    without_others = decoders.Replace(Regex(f"[^{character_class}]+"), "")  # a decoder keeps no offsets, so it is fast
+    written = as_bytes(without_others.decode([all_characters()]))
+    return regex.findall(f".[{LATER_BYTES}]*", written)
 
 
-def any_of(strings: Iterable[str]) -> str:
+@lru_cache(maxsize=16)  # most first bytes have the same continuations as the one before
+def any_of(strings: tuple[str, ...]) -> str:
     """A pattern for these strings, which are in order. First bytes that have the same continuations share a class."""
     firsts_of: dict[str, str] = defaultdict(str)
-    for first, group in groupby(strings, lambda string: string[0]):
-        rests = [string[1:] for string in group]
+    for first, group in groupby(strings, itemgetter(0)):
+        rests = tuple([string[1:] for string in group])
         firsts_of[any_of(rests) if rests[0] else ""] += "\\" + first if first in "\\[]^&~-" else first
     return f"(?:{'|'.join(f'[{firsts}]{rest}' for rest, firsts in firsts_of.items())})"

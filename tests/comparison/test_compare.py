@@ -80,6 +80,7 @@ def test_a_file_that_restates_the_baseline_differs_by_exactly_zero_and_only_what
     assert [(cfg.arm, cfg.seed) for cfg in started] == [("mine.py", 0), ("mine.py", 1)]
 
 
+@pytest.mark.plots
 def test_the_table_has_paired_intervals_at_equal_flops_and_the_parts_add_up(flags, in_process):
     write_lines(Path("pairs.txt"), ["True\tThe class is called.", "False\tclass The called is."])
     names = ["bpe-trained", "best:rank=2", f"{ROOT}/examples/ngrams.py:longest=3", f"{ROOT}/examples/capitals.py"]
@@ -397,6 +398,7 @@ def test_an_arm_is_tuned_only_for_the_text_and_the_settings_of_its_trials(more):
     assert [compare.had_trials(job) for job in found] == [not more, False]
 
 
+@pytest.mark.plots
 def test_a_curve_ends_at_the_validation_score_and_no_name_is_a_formula(flags, in_process):
     names = ["bpe-trained", *(write_arm('BASE = "free"', f"{start}1+1.py") for start in "=+@")]
     for row in compare.main(quick(flags, ",".join(names)))["arms"].values():

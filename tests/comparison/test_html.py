@@ -39,6 +39,7 @@ def gathered(monkeypatch):
     return found
 
 
+@pytest.mark.plots
 def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_process, gathered):
     names = ["bpe-trained", "portable-best", "morph", "unigram", f"{ROOT}/examples/capitals.py"]
     rows = compare.main([*flags, "--steps=3", f"--arms={','.join(names)}", "--seeds=2"])["arms"]
@@ -66,6 +67,7 @@ def test_the_words_bits_add_up_to_the_scores_whatever_the_tokens(flags, in_proce
     assert page.text.count("Both are untuned.") == len(names) - 1
 
 
+@pytest.mark.plots
 def test_the_text_stays_text_and_the_page_loads_nothing(flags, prose, in_process):
     for split, lines in {"train": prose[:200], "valid": prose[200:210], "test": [HOSTILE]}.items():
         write_lines(Path("<b>text", f"{split}.txt"), lines)

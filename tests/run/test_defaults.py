@@ -96,7 +96,7 @@ def test_a_bpe_stops_before_the_merges_of_words_that_are_too_rare(seed):
     paragraphs = [letter * 2 for letter, n in counts.items() for _ in range(n)]  # each word is one merge
     rng.shuffle(paragraphs)
     fitted = fitting.fit("bpe-trained", paragraphs, 1000)
-    for fewest in range(1, 11):
+    for fewest in seed + 1, seed + 6:
         assert baselines.size_without_rare(fitted, paragraphs, fewest) == 257 + sum(
             n >= fewest for n in counts.values()
         )

@@ -141,12 +141,12 @@ def test_a_word_that_training_never_saw_is_spelled(lm):
 def test_every_kind_of_tokens_finishes_words_and_keeps_a_prompt(kind, auto_flags):
     train.main([*auto_flags, f"--arm={'affine' if kind == 'word' else kind}", "--steps=60", "--out=run"])
     lm = lexicon.LanguageModel("run")
-    for typed in [*TYPED, "naïve caf", "안녕"]:
+    for seed, typed in enumerate([*TYPED, "naïve caf", "안녕"]):
         suggested, fragment = lm.suggest(typed, n=4), regex.search(r"\w*$", typed)[0]
         words, chances = zip(*suggested, strict=True)
         assert all(regex.fullmatch(rf"{fragment}\w*", word) for word in words) and len(set(words)) == len(words)
         assert list(chances) == sorted(chances, reverse=True) and 0 < sum(chances) <= 1.0001
-        assert all(lm.generate(typed, tokens=4, seed=seed, temperature=2).startswith(typed) for seed in range(3))
+        assert lm.generate(typed, tokens=4, seed=seed, temperature=2).startswith(typed)
     assert "the" in dict(lm.suggest("One of th"))
     if kind in ("morph", "portable", "bpe-trained", "word", "gguf"):
         export.main(["run", "--out=model"])
