@@ -46,13 +46,19 @@ def walk(tried: list[Result], code: str, arm: str, place: Place) -> Walk:
     return Walk(trials, [point for point in points if tuple(point.values()) not in scores])
 
 
-def finished(tried: list[Result], code: str) -> dict[str, Walk]:
-    """Both arms' walks, if there is a place where both have ended."""
+def ended(tried: list[Result], code: str) -> dict[str, Walk]:
+    """The arms' walks that have ended, in the one place that has most of them."""
+    of_places = []
     for place in sorted(set(map(place_of, tried))):
         walks = {arm: walk(tried, code, arm, place) for arm in (BASELINE, OURS)}
-        if not any(own.lacks for own in walks.values()):
-            return walks
-    return {}
+        of_places.append({arm: own for arm, own in walks.items() if not own.lacks})
+    return max(of_places, key=len, default={})
+
+
+def finished(tried: list[Result], code: str) -> dict[str, Walk]:
+    """Both arms' walks, if there is a place where both have ended."""
+    walks = ended(tried, code)
+    return walks if walks.keys() == {BASELINE, OURS} else {}
 
 
 def lead(tried: list[Result]) -> float | None:
@@ -63,7 +69,7 @@ def lead(tried: list[Result]) -> float | None:
 
 def rows(tried: list[Result]) -> Iterator[list[str]]:
     for code in FAIR.languages.split(","):
-        for arm, own in finished(tried, code).items():
+        for arm, own in ended(tried, code).items():
             (start, score), best = own.trials[0], tuning.best_of(own.trials)
             changes = " ".join(f"`--{name}={value}`" for name, value in best.items() if value != start[name])
             figures = f"{score:.4f}", f"{own.saved:.2%}", str(len(own.trials))

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import fairness
 import ladder
@@ -11,12 +12,17 @@ import plan
 import pytest
 import questions
 import report
+import store
 import sweep
+import torch
+import trials
 from conftest import each_sweep
 
-from lexicon import cli, train
-from lexicon.comparison import tuning
+from lexicon import cli, hardware, train
+from lexicon.comparison import pairing, tuning
 from lexicon.flags import split_flags
+from lexicon.run import config
+from lexicon.settings import method_of
 
 RULE = {"table_lr": 0.02, "vocab": 4000, "weight_decay": 0.4}
 CPU, GPU = [("cpu", "fp32")], [("cuda", "bf16"), ("cuda", "fp32"), ("cpu", "fp32")]
@@ -63,6 +69,41 @@ def test_a_rule_that_wrongs_the_baseline_stops_the_plan(pretend):
         plan.main(TAMIL)
     assert {run["seed"] for run in made} == {tuning.TUNING_SEED}
     assert next(fairness.rows(made))[-1] == "`--vocab=1000`"
+
+
+def test_one_arms_walk_is_reported_but_decides_nothing(pretend):
+    best, made = pretend
+    best["bpe-trained"] = best["portable-best"] = 1000
+    plan.main(TAMIL)
+    tried = plan.results_in(Path("out/tuning/plan"))
+    assert fairness.lead(tried) == pytest.approx(0, abs=1e-9)
+    unfinished = [run for run in made if run["arm"] == "bpe-trained" or run["config"]["vocab"] == 4000]
+    assert [row[1] for row in fairness.rows(unfinished)] == ["`bpe-trained`"] and fairness.lead(unfinished) is None
+
+
+def test_all_the_languages_of_a_seed_wait_in_one_line(monkeypatch):
+    lines = []
+    monkeypatch.setattr(sweep, "together", lines.append)
+    plan.main(["--corpora=.", "--out=out", "--questions=auto-testaments"])
+    seeds = [[flag for flags in line for flag in flags if flag.startswith("--first_seed")] for line in lines]
+    assert seeds == [["--first_seed=1"] * 40, ["--first_seed=2"] * 40]
+
+
+def test_the_stored_runs_of_the_plan_are_of_todays_rule(monkeypatch):
+    """The plan would count them as done. If this fails, remove them and run them again."""
+    monkeypatch.setattr(hardware, "pick_device", torch.device)  # a run may be of a GPU that is not here
+    stored = plan.results_in(store.REAL) + plan.results_in(store.REAL / trials.FOLDER)
+    of_auto = [run for run in stored if run["config"]["preset"] == "auto"]
+    assert of_auto
+    for run in of_auto:
+        flags = pairing.departures(run) | {name: run["config"][name] for name in ("arm", "seed", "preset")}
+        flags["device"] = run["hardware"]["device"]
+        cfg = train.configure([f"--{name}={value}" for name, value in flags.items()])
+        cfg = config.for_text(cfg, SimpleNamespace(chars=run["train_chars"]))
+        if run["arm"] == "bpe-trained":  # which stops before its rare merges
+            cfg = replace(cfg, vocab=min(cfg.vocab, run["config"]["vocab"]))
+        cfg = config.for_tokens(cfg, run["vocab_size"], run["train_tokens"])
+        assert method_of(vars(cfg)) == method_of(run["config"]), run["name"]
 
 
 def test_a_walk_goes_on_from_its_stored_trials_and_is_not_repeated_elsewhere(pretend, monkeypatch):
