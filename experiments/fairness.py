@@ -55,7 +55,7 @@ def ended(tried: list[Result], code: str) -> dict[str, Walk]:
     return max(of_places, key=len, default={})
 
 
-def finished(tried: list[Result], code: str) -> dict[str, Walk]:
+def both_ended(tried: list[Result], code: str) -> dict[str, Walk]:
     """Both arms' walks, if there is a place where both have ended."""
     walks = ended(tried, code)
     return walks if walks.keys() == {BASELINE, OURS} else {}
@@ -63,7 +63,7 @@ def finished(tried: list[Result], code: str) -> dict[str, Walk]:
 
 def lead(tried: list[Result]) -> float | None:
     """How much more tuning saves the baseline than our arm, in the mean of the texts that are finished."""
-    of_texts = [walks for code in FAIR.languages.split(",") if (walks := finished(tried, code))]
+    of_texts = [walks for code in FAIR.languages.split(",") if (walks := both_ended(tried, code))]
     return fmean(walks[BASELINE].saved - walks[OURS].saved for walks in of_texts) if of_texts else None
 
 

@@ -160,7 +160,7 @@ def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
     place, asked = places_for(FAIR, places_here())[0], []
     while True:
         tried, sweeps = results_in(folder), []
-        unfinished = [code for code in codes if not fairness.finished(tried, code)]
+        unfinished = [code for code in codes if not fairness.both_ended(tried, code)]
         for code, arm in product(unfinished, FAIR.arms.split(",")):
             flags = flags_of(Missing(FAIR, code, tuning.TUNING_SEED, place, [arm]), cfg)
             for point in fairness.walk(tried, code, arm, place).lacks:
