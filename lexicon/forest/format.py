@@ -25,6 +25,8 @@ Parents = dict[str, list[str]]  # word -> [slot, parent]
 
 def entry(word: str, cases: Cases = USUAL) -> str:
     """A word as a forest lists it: in lower case, with its accents composed and its apostrophes straight."""
+    if word.isascii() and word.islower():  # as nearly all of the English forest is, which each run reads
+        return word
     lowered = lower(unicodedata.normalize("NFC", word), cases)
     return unicodedata.normalize("NFC", lowered).replace(CURLY, "'")
 
@@ -58,7 +60,7 @@ def checked(links: Mapping[str, Any]) -> Parents:
         only_case_differs = word != lemma and of_word == of_lemma
         if not only_case_differs and (word == of_word or of_word not in links):
             parent.setdefault(of_word, [slot, of_lemma])
-    for word in parent:
+    for word in [word for word, (_, lemma) in parent.items() if lemma in parent]:
         line = ancestors(word, parent)
         if word in line:
             raise ValueError(f"{word!r} is its own ancestor")
