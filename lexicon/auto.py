@@ -1,6 +1,6 @@
 """The rule of --preset=auto: a run's sizes and regularisation, from its text and its budget.
 
-docs/study/TUNING.md has the trials that it rests on.
+docs/study/AUTO.md has the trials that it rests on.
 """
 
 import math
