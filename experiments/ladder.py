@@ -168,8 +168,8 @@ def mean_rows(name: str, gains: list[Gain]) -> Iterator[Cells]:
 def cell(gain: Gain | None) -> str:
     if not gain:
         return ""
-    margin = "" if math.isnan(gain.margin) else f" ± {gain.margin:.1%}"
-    return f"{gain.share * gain.baseline:+.4f}; {gain.share:+.1%}{margin} ({len(gain.shares)})"
+    margin = f"{gain.over_text:.1%} over the text alone" if math.isnan(gain.margin) else f"{gain.margin:.1%}"
+    return f"{gain.share * gain.baseline:+.4f}; {gain.share:+.1%} ± {margin} ({len(gain.shares)})"
 
 
 def language_rows(steps: list[list[Gain]]) -> Iterator[Cells]:

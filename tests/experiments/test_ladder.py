@@ -198,7 +198,10 @@ def test_morphology_is_measured_from_the_portable_tokenizer(make):
     runs = make("fi", "bpe-trained", [2.0]) + make("fi", "portable-best", [1.9]) + make("fi", "morph-best", [1.88])
     *_, (_, header, rows) = ladder.tables(runs, Path("none"))
     assert header.split(", ")[4] == "`morph-best` over `portable-best`"
-    assert rows == [["Finnish", "Uralic", "2.0000", "+0.1000; +5.0% (1)", "+0.0200; +1.0% (1)", "+0.1200; +6.0% (1)"]]
+    gains = [
+        f"{gain} ± 0.0% over the text alone (1)" for gain in ("+0.1000; +5.0%", "+0.0200; +1.0%", "+0.1200; +6.0%")
+    ]
+    assert rows == [["Finnish", "Uralic", "2.0000", *gains]]
 
 
 def test_a_language_has_its_row_whichever_steps_it_lacks(make):
@@ -252,6 +255,12 @@ def test_the_languages_that_shaped_the_design_are_given_apart():
     ]
     (row,) = ladder.mean_rows("", [gains[0]._replace(over_seeds=math.nan)])
     assert row[-3:] == ["1", "", ""]  # one seed says nothing of what is clear
+
+
+def test_a_gain_on_one_seed_has_the_interval_of_its_text_and_says_so():
+    one = gain("a", 0.02)._replace(baseline=1.5, shares=[0.02], over_text=0.003, over_seeds=math.nan)
+    assert ladder.cell(one) == "+0.0300; +2.0% ± 0.3% over the text alone (1)"
+    assert ladder.cell(one._replace(shares=[0.01, 0.03], over_seeds=0.004)) == "+0.0300; +2.0% ± 0.5% (2)"
 
 
 def test_a_number_gets_no_credit_for_telling_a_family_that_it_was_fitted_on():
