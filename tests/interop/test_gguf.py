@@ -15,9 +15,8 @@ from lexicon import cli, export, train
 needs_llama = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
 
 
-def llama(program, text, *flags):
-    Path("prompt.txt").write_bytes(text.encode())
-    command = [program, "-m", "model.gguf", "-f", "prompt.txt", "--no-escape", *flags]
+def llama(program, *flags):
+    command = [program, "-m", "model.gguf", *flags]
     return subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL, timeout=60).stdout
 
 
@@ -40,14 +39,16 @@ def test_llama_cpp_gives_our_ids_and_our_greedy_text(auto_flags, more, prose):
     lm = lexicon.LanguageModel("run")
     lines += prose[300:400] + AWKWARD[::2]
     ours = [lm.tokenizer.separator, *(i for line in lines for i in lm.tokenizer.encode_paragraph(line))]
-    assert json.loads(llama("llama-tokenize", "\n".join(lines), "--ids")) == ours[:-1]
+    Path("prompt.txt").write_bytes("\n".join(lines).encode())
+    assert json.loads(llama("llama-tokenize", "-f", "prompt.txt", "--no-escape", "--ids")) == ours[:-1]
 
     lm.model.copy_head = None
     for prompt in "The value of the", "If a class is":
         ids = [lm.tokenizer.separator, *lm.tokenizer.encode(prompt)]
         while len(ids) < 20 and lm.tokenizer.separator not in ids[1:]:
             ids.append(int(lm.reader(ids).probabilities().argmax()))
-        theirs = llama("llama-completion", prompt, "-n", "18", "--temp", "0", "-no-cnv", "-t", "1").decode()
+        # On a busy machine llama-completion often exits before it has printed all of its text.
+        theirs = llama("llama-simple", "-n", "18", prompt).decode()
         assert theirs.lstrip("\n").startswith(lm.tokenizer.decode(ids[1:]).rstrip("\n"))
 
 
