@@ -25,7 +25,7 @@ Parents = dict[str, list[str]]  # word -> [slot, parent]
 
 def entry(word: str, cases: Cases = USUAL) -> str:
     """A word as a forest lists it: in lower case, with its accents composed and its apostrophes straight."""
-    if word.isascii() and word.islower():  # as nearly all of the English forest is, which each run reads
+    if word.isascii() and word.islower():  # already an entry; this makes the English forest load faster
         return word
     lowered = lower(unicodedata.normalize("NFC", word), cases)
     return unicodedata.normalize("NFC", lowered).replace(CURLY, "'")
@@ -60,7 +60,9 @@ def checked(links: Mapping[str, Any]) -> Parents:
         only_case_differs = word != lemma and of_word == of_lemma
         if not only_case_differs and (word == of_word or of_word not in links):
             parent.setdefault(of_word, [slot, of_lemma])
-    for word in [word for word, (_, lemma) in parent.items() if lemma in parent]:
+    for word, (_, lemma) in parent.items():
+        if lemma not in parent:  # one link from its root
+            continue
         line = ancestors(word, parent)
         if word in line:
             raise ValueError(f"{word!r} is its own ancestor")
