@@ -269,7 +269,7 @@ class CopyHead(nn.Module):
         """[B, T - first, T]: how many of the last tokens before two places are equal, up to MATCH."""
         n, tokens = self.MATCH, targets[:, :-1].int()
         mine, theirs = F.pad(tokens, (n, 0), value=-1)[:, first:], F.pad(tokens, (n, 0), value=-2)
-        equal = (mine[:, :, None] == theirs[:, None]).view(torch.uint8)
+        equal = ones_where_equal(mine, theirs)
         rows, columns = targets.shape[1] - first, targets.shape[1]
         length = equal[:, :rows, :columns]
         for i in range(1, n):  # from the earliest token on: one that differs starts the count again
@@ -284,7 +284,7 @@ class CopyHead(nn.Module):
         """-ln p of the last targets, given the usual head's own nats for those."""
         first = h.shape[1] - usual.shape[1]
         shares = self.shares(self(h, targets, first))
-        right = (targets[:, first:, None].int() == targets[:, None].int()).view(torch.uint8)
+        right = ones_where_equal(targets[:, first:].int(), targets.int())
         right.diagonal(first, 1, 2).zero_()  # a place has no vote of its own, and later ones have no share
         copied = (shares * right.to(shares.dtype)).sum(-1)
         own = shares.diagonal(first, 1, 2)
@@ -306,6 +306,12 @@ class CopyHead(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         state_dict.setdefault(prefix + "likeness", torch.zeros(()))  # the first stored heads have none
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def ones_where_equal(rows: Tensor, columns: Tensor) -> Tensor:
+    """[B, rows, columns] of uint8. A view saves a copy, but torch 2.11 cannot compile one of booleans."""
+    equal = rows[:, :, None] == columns[:, None]
+    return equal.to(torch.uint8) if torch.compiler.is_compiling() else equal.view(torch.uint8)
 
 
 def by_distance(scores: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

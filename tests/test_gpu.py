@@ -37,12 +37,13 @@ def test_a_gpu_run_scores_like_a_cpu_run_and_loads_on_either(flags, arm, recipe,
 
 
 @cuda
-@pytest.mark.parametrize("more", ["--dtype=fp32", "--dtype=auto", "--dtype=auto --compile=true", "--micro_batch=2"])
+@pytest.mark.parametrize("more", ["--dtype=fp32", "--dtype=bf16", "--dtype=bf16 --compile=true", "--micro_batch=2"])
 @pytest.mark.parametrize("arm", ["portable-best", "bpe-trained"])
 def test_auto_as_a_graph_scores_like_a_cpu_run_and_resumes(flags, arm, more, monkeypatch):
     argv = [*flags, "--preset=auto", f"--arm={arm}", "--steps=40", "--recut=0.5", "--dropout=0", "--table_dropout=0"]
-    on_cpu = train.main(argv)["bits_per_char"]
-    argv += ["--device=cuda", *more.split()]
+    argv += more.split()  # on the CPU too, since the precision alone moves so short a run by up to 0.06
+    on_cpu = train.main([*argv, "--compile=false"])["bits_per_char"]
+    argv += ["--device=cuda"]
     assert train.main(argv)["bits_per_char"] == pytest.approx(on_cpu, abs=0.02)
     interrupted(monkeypatch, 20, [*argv, "--out=run"])
     assert train.main([*argv, "--out=run", "--resume"])["bits_per_char"] == pytest.approx(on_cpu, abs=0.02)
