@@ -21,8 +21,9 @@ Step = tuple[str, str]  # an arm, and the one that it is set against
 Cells = list[str]
 
 STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morph-best", "portable-best")]
+STEPS += [("portable-morph", "portable-best")]
 OTHER_STEPS = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]  # not pictured
-OTHER_STEPS += [("portable-morph", "portable-best"), ("portable-morph", "portable-cuts")]
+OTHER_STEPS += [("portable-morph", "portable-cuts")]
 SETTINGS = {  # (question, TFLOPs) -> its name
     ("auto-testaments", 25): "New Testaments under auto",
     ("auto-modern", 50): "Modern text under auto",
@@ -44,7 +45,7 @@ SHORT_RUNS: dict[tuple[str, float], tuple[str, float]] = {  # a setting under au
     ("auto-modern", 50): ("modern", 12),
     ("auto-morphology", 150): ("morphology", 25),
 }
-PICTURED = ("testaments", 3), ("compute", 12)  # the settings that have all 40 languages
+PICTURED = {"short runs, at 3 TFLOPs": ("testaments", 3), "auto, at 25 TFLOPs": ("auto-testaments", 25)}
 SHAPED_THE_DESIGN = {TEXTS["parallel"][code]["language"] for code in DESIGN.split(",")}
 RESAMPLES = 10000
 FEWEST_FAMILIES = 5  # to resample, or to leave out in turn
@@ -53,7 +54,6 @@ FEWEST_FAMILIES = 5  # to resample, or to leave out in turn
 class Gain(NamedTuple):
     language: Language
     step: Step
-    tflops: float
     baseline: float  # its bits/char
     shares: list[float]  # on each seed
     over_text: float  # half the 95% interval of their mean, as if other blocks of text had been drawn
@@ -91,7 +91,7 @@ def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     saved = np.mean([np.subtract(b["test_parts"]["block_bits"], a["test_parts"]["block_bits"]) for a, b in pairs], 0)
     over_text = stats.over_text(saved.tolist(), pairs[0][0]["test_parts"]["block_chars"])
     stock_share = fmean(stock(b) - stock(a) for a, b in pairs) / fmean(map(stock, baselines))
-    return Gain(language, step, row.tflops, baseline, shares, over_text.margin / baseline, stock_share=stock_share)
+    return Gain(language, step, baseline, shares, over_text.margin / baseline, stock_share=stock_share)
 
 
 def stock(run: Result) -> float:
@@ -226,5 +226,8 @@ def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list
     ]
 
 
-def picture(runs: list[Result]) -> list[Gain]:
-    return [gain for step in STEPS for setting in PICTURED for gain in gains_of(runs, setting, step)]
+def picture(runs: list[Result]) -> dict[str, list[Gain]]:
+    """The gains of each setting, under its label."""
+    return {
+        label: [gain for step in STEPS for gain in gains_of(runs, setting, step)] for label, setting in PICTURED.items()
+    }

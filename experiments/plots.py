@@ -35,11 +35,12 @@ def save(axes: "Axes", path: Path) -> None:
             file.write(drawn.getvalue())
 
 
-def ladder(gains: "list[Gain]", path: Path) -> None:
-    """A row for each language, by family, and a panel for each step. Each budget has a colour."""
+def ladder(settings: "dict[str, list[Gain]]", path: Path) -> None:
+    """A row for each language, by family, and a panel for each step. Each setting has a colour."""
     from matplotlib.figure import Figure
 
-    steps, budgets = list(dict.fromkeys(gain.step for gain in gains)), sorted({gain.tflops for gain in gains})
+    gains = [gain for of_setting in settings.values() for gain in of_setting]
+    steps = list(dict.fromkeys(gain.step for gain in gains))
     families: dict[str, list[str]] = {}
     for of_family, name in dict.fromkeys((gain.language.family, gain.language.name) for gain in gains):
         families.setdefault(of_family, []).append(name)
@@ -49,11 +50,14 @@ def ladder(gains: "list[Gain]", path: Path) -> None:
     for axes, step in zip(panels, steps, strict=True):
         for family in list(families.values())[::2]:
             axes.axhspan(names.index(family[0]) - 0.5, names.index(family[-1]) + 0.5, color="0.93", linewidth=0)
-        for i, tflops in enumerate(budgets):
-            shown = [gain for gain in gains if (gain.step, gain.tflops) == (step, tflops)]
-            rows = [names.index(gain.language.name) + 0.3 * (i - (len(budgets) - 1) / 2) for gain in shown]
+        for i, (label, of_setting) in enumerate(settings.items()):
+            shown = [gain for gain in of_setting if gain.step == step]
+            rows = [names.index(gain.language.name) + 0.3 * (i - (len(settings) - 1) / 2) for gain in shown]
             shares, margins = [100 * gain.share for gain in shown], [100 * gain.margin for gain in shown]
-            label = f"{tflops:g} TFLOPs" if step == steps[0] else ""
+            if np.isnan(margins).any():
+                margins = [100 * gain.over_text for gain in shown]
+                label += " (one seed, so its intervals cover only the text)"
+            label = label if step == steps[0] else ""
             axes.errorbar(shares, rows, xerr=margins, fmt="o", markersize=3.5, color=f"C{i}", label=label)
         axes.axvline(0, color="black", linewidth=1)
         axes.set_title("{}\nover {}".format(*step), fontsize=10)

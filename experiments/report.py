@@ -73,7 +73,6 @@ CONTRASTS = [  # each is the first arm less the second, so a negative one favour
     ("morph-best", "morph"),
     ("portable", BASELINE),
     *ladder.STEPS,
-    ("portable-morph", "portable-best"),
 ]
 NOTES = {("affine", "shufroot"): " (morphology)", ("shufroot", "free"): " (regularisation)"}
 

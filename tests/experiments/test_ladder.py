@@ -54,7 +54,7 @@ def make(run):
 
 
 def gain(family, share, name=""):
-    return ladder.Gain(Language(name, name, 0, "", family=family), STEP, 3, 2.0, [share], 0.01, 0.0)
+    return ladder.Gain(Language(name, name, 0, "", family=family), STEP, 2.0, [share], 0.01, 0.0)
 
 
 # ---- The plan ----
@@ -274,16 +274,25 @@ def test_a_number_gets_no_credit_for_telling_a_family_that_it_was_fitted_on():
 def test_the_picture_has_a_row_for_each_language_beside_its_family(monkeypatch):
     drawn = []
     monkeypatch.setattr(plots, "save", lambda axes, path: drawn.append(axes))
-    plots.ladder([gain("a", 0.08, "fi"), gain("b", 0.02, "eu"), gain("a", 0.01, "et")], Path("ladder.png"))
+    plots.ladder({"short": [gain("a", 0.08, "fi"), gain("b", 0.02, "eu"), gain("a", 0.01, "et")]}, Path("ladder.png"))
     assert [label.get_text() for label in drawn[0].get_yticklabels()] == ["fi", "et", "eu"]
     assert drawn[0].containers[0][0].get_xydata().tolist() == [[8, 0], [2, 2], [1, 1]]
+
+
+def test_a_setting_with_one_seed_is_drawn_with_its_interval_over_the_text_and_says_so(monkeypatch):
+    drawn, one_seed = [], gain("a", 0.02, "fi")._replace(over_seeds=float("nan"))
+    monkeypatch.setattr(plots, "save", lambda axes, path: drawn.append(axes))
+    plots.ladder({"short": [gain("a", 0.08, "fi")], "long": [one_seed]}, Path("ladder.png"))
+    short, long = drawn[0].containers
+    assert short.get_label() == "short" and "one seed" in long.get_label()
+    assert long[2][0].get_segments()[0][:, 0].tolist() == [1, 3]
 
 
 def test_a_plot_is_rewritten_only_when_its_picture_differs(tmp_path):
     path = tmp_path / "ladder.png"
 
     def draw(share):
-        plots.ladder([gain("a", share, "fi")], path)
+        plots.ladder({"short": [gain("a", share, "fi")]}, path)
         return path.read_bytes()
 
     first = draw(0.08)
