@@ -1,15 +1,19 @@
-"""The tables of docs/study/AUTO.md: --preset=auto beside published models, the short runs and PPMd.
+"""The tables of docs/study/AUTO.md: --preset=auto beside published models and PPMd.
 
-Their runs are in real/auto. One from real/auto/earlier, of an earlier rule, stands in where today's rule has none.
+Their runs are the plan's, and those in real/auto. One from real/auto/earlier, of an earlier rule, stands in where
+today's rule has none.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
 import store
-from questions import DESIGN, MODERN, TEXTS, corpus_of, rows_of, runs_of
+from fairness import OURS
+from ladder import SETTINGS
+from questions import OF_AUTO, TEXTS, runs_of
 
 from lexicon import cli
 from lexicon.comparison.pairing import Result
@@ -62,25 +66,22 @@ def published_rows(runs: list[Result]) -> Iterator[Cells]:
         yield from ([TITLES[text] if i == 0 else "", *row] for i, row in enumerate(rows))
 
 
-def short_score(short_runs: list[Result], code: str) -> tuple[str, float]:
-    """A text's name, and the mean score of `portable-best` at `small`, at the better of 3 and 12 TFLOPs."""
-    rows = rows_of("modern", code) or [*rows_of("testaments", code), *rows_of("compute", code)[:1]]
-    of_rows = [[run for run in runs_of(short_runs, code, row) if run["arm"] == "portable-best"] for row in rows]
-    name = "modern " * (code in MODERN) + corpus_of(rows[0], code).name
-    return name, min(fmean(run["bits_per_char"] for run in of_row) for of_row in of_rows)
+def of_the_plan(runs: list[Result]) -> dict[tuple[str, float], list[Result]]:
+    """Our arm's run on the first seed of each text, by question and budget."""
+    found = defaultdict(list)
+    for row in OF_AUTO[1:]:  # the first has only trials
+        for code in row.languages.split(","):
+            ours = [run for run in runs_of(runs, code, row) if (run["arm"], run["seed"]) == (OURS, 1)]
+            found[row.question, row.tflops] += ours[:1]
+    return {setting: ours for setting, ours in found.items() if ours}
 
 
-def language_rows(runs: list[Result], short_runs: list[Result]) -> Iterator[Cells]:
-    of_text, shares = {text_of(run): run for run in runs if tflops_of(run) == 25}, []
-    for code in [*DESIGN.split(","), *MODERN]:
-        run, (name, short) = of_text[code], short_score(short_runs, code)
-        whole, stock = scores(run)
-        saved, stock_saved = 1 - run["bits_per_char"] / short, 1 - run["stock_bits_per_char"] / short
-        shares.append((saved, stock_saved))
-        ppmd = f"{run['ppmd_bits_per_char']:.3f}"
-        yield [name, f"{short:.3f}", whole, f"{saved:.1%}", stock, f"{stock_saved:.1%}", ppmd]
-    saved, stock_saved = map(fmean, zip(*shares, strict=True))
-    yield ["the mean", "", "", f"**{saved:.1%}**", "", f"{stock_saved:.1%}", ""]
+def ppmd_rows(planned: dict[tuple[str, float], list[Result]]) -> Iterator[Cells]:
+    for setting, runs in planned.items():
+        saved = [1 - run["bits_per_char"] / run["ppmd_bits_per_char"] for run in runs]
+        stock = fmean(1 - run["stock_bits_per_char"] / run["ppmd_bits_per_char"] for run in runs)
+        ends = f"{min(saved):.1%} to {max(saved):.1%}" if len(runs) > 1 else ""
+        yield [SETTINGS[setting], f"{setting[1]:g}", str(len(runs)), f"{fmean(saved):.1%}", ends, f"{stock:.1%}"]
 
 
 def budget_rows(runs: list[Result]) -> Iterator[Cells]:
@@ -98,12 +99,14 @@ def small_rows(runs: list[Result]) -> Iterator[Cells]:
             yield [NAMES[text_of(run).split("-")[0]], *sizes, f"{ours:.3f}", f"{ppmd:.3f}", f"{1 - ours / ppmd:+.1%}"]
 
 
-def tables(folder: Path, short_runs: list[Result]) -> dict[str, list[Cells]]:
+def tables(folder: Path, runs: list[Result]) -> dict[str, list[Cells]]:
     """header -> rows."""
     published, languages, small = (read(folder, name) for name in ("published", "languages", "small-texts"))
+    planned = of_the_plan(runs)
+    published += [run | {"mark": ""} for run in planned["auto-modern", 200]]
     return {
         "text, model, bits/char, stock, what it sees, parameters, TFLOPs": list(published_rows(published)),
-        "text, `small`, `auto`, saved, stock, saved, PPMd": list(language_rows(languages, short_runs)),
+        "setting, TFLOPs, texts, saved over PPMd, range, saved by the stock model": list(ppmd_rows(planned)),
         "TFLOPs, layers and width, passes, bits/char, stock": list(budget_rows(languages)),
         "language, characters to train, to test, TFLOPs, ours, PPMd, saved": list(small_rows(small)),
     }

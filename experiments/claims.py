@@ -87,6 +87,8 @@ def verdict_on_twice(multiple: Estimate) -> str:
 def apart_in(groups: Groups, *keys: str) -> Iterator[tuple[str, list[Result], list[Result]]]:
     """Ordered pairs of settings that differ in some of these keys, and in nothing else."""
     for (name, a), (_, b) in permutations(groups.items(), 2):
+        if a[0]["corpus_sha256"]["test"] != b[0]["corpus_sha256"]["test"]:  # as in most pairs, and quick to see
+            continue
         apart = pairing.differing(a[0], b[0])
         if apart and apart <= set(keys):
             flags = " ".join(f"--{key}={value}" for key, value in b[0]["config"].items() if key in apart)

@@ -4,6 +4,7 @@ The walk is replayed from the stored trials, so it can go on on another machine.
 """
 
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from questions import FAIR, Place, corpus_of, place_of, runs_on_text
 from lexicon.comparison import pairing, tuning
 from lexicon.comparison.pairing import Result
 
+FOLDER = Path("tuning", "plan")  # under that of the results, so that no trial counts as one
 OURS = "portable-best"
 TUNED = "table_lr", "vocab", "weight_decay"
 MOST_LEAD = 0.005  # if tuning saves the baseline this much more than it saves ours, the rule must be mended
@@ -25,6 +27,10 @@ class Walk(NamedTuple):
     @property
     def saved(self) -> float:
         return 1 - min(score for _, score in self.trials) / self.trials[0][1]
+
+
+def file_name(trial: Result) -> str:
+    return f"{Path(trial['config']['data']).name}-tflops-{trial['config']['tflops']:g}"
 
 
 def point_of(run: Result) -> tuning.Point:
@@ -77,6 +83,6 @@ def rows(tried: list[Result]) -> Iterator[list[str]]:
 
 
 def tables(tried: list[Result]) -> list[tuple[str, str, list[list[str]]]]:
-    """(title, header, rows), as in answer.py."""
+    """(title, header, rows)."""
     header = "language, arm, validation bits/char by the rule, tuning saves, trials, the best trial's changes"
     return [("Is the baseline fair?", header, list(rows(tried)))]

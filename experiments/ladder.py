@@ -31,18 +31,10 @@ SETTINGS = {  # (question, TFLOPs) -> its name
     ("auto-morphology", 150): "7 million characters under auto",
     ("auto-large", 20000): "118 million characters under auto",
     ("testaments", 3): "New Testaments at 3 TFLOPs",
-    ("compute", 12): "New Testaments at 12 TFLOPs",
-    ("compute", 25): "New Testaments at 25 TFLOPs",
-    ("bibles", 25): "Whole Bibles at 25 TFLOPs",
-    ("modern", 12): "Modern text at 12 TFLOPs",
-    ("quarters", 6.25): "2 million characters at 6.25 TFLOPs",
     ("morphology", 25): "7 million characters at 25 TFLOPs",
-    ("worth", 100): "7 million characters at 100 TFLOPs",
-    ("large", 20000): "118 million characters at 20,000 TFLOPs",
 }
 SHORT_RUNS: dict[tuple[str, float], tuple[str, float]] = {  # a setting under auto -> that of its texts at small
     ("auto-testaments", 25): ("testaments", 3),
-    ("auto-modern", 50): ("modern", 12),
     ("auto-morphology", 150): ("morphology", 25),
 }
 PICTURED = {"short runs, at 3 TFLOPs": ("testaments", 3), "auto, at 25 TFLOPs": ("auto-testaments", 25)}
@@ -59,6 +51,7 @@ class Gain(NamedTuple):
     over_text: float  # half the 95% interval of their mean, as if other blocks of text had been drawn
     over_seeds: float = math.nan  # likewise, if the setting has any language with two seeds
     stock_share: float = math.nan  # the mean without the copy heads, if the runs have them
+    valid_share: float = math.nan  # the mean on the validation split
 
     @property
     def share(self) -> float:
@@ -69,20 +62,20 @@ class Gain(NamedTuple):
         return math.hypot(self.over_text, self.over_seeds)
 
 
-def paired(runs: list[Result], first: str, second: str, tuned: str) -> list[tuple[Result, Result]]:
+def paired(runs: list[Result], first: str, second: str) -> list[tuple[Result, Result]]:
     """The two arms' runs of each seed, in one place. A seed that is whole in several counts once."""
     found: dict[int, tuple[Result, Result]] = {}
     for place in sorted(set(map(place_of, runs))):
         alike = [run for run in runs if place_of(run) == place]
         firsts, seconds = pairing.by_seed(alike, first), pairing.by_seed(alike, second)
-        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(alike, first, second, tuned)}
+        found |= {seed: (firsts[seed], seconds[seed]) for seed in pairing.differences(alike, first, second)}
     return [found[seed] for seed in sorted(found)]
 
 
 def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     language, of_language = corpus_of(row, code), runs_of(runs, code, row)
     first, second = (named(arm, language.source) for arm in step)
-    pairs = paired(of_language, first, second, row.tuned)
+    pairs = paired(of_language, first, second)
     baselines = [run for run in of_language if run["arm"] == BASELINE]
     if not pairs or not baselines:
         return None
@@ -91,11 +84,16 @@ def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     saved = np.mean([np.subtract(b["test_parts"]["block_bits"], a["test_parts"]["block_bits"]) for a, b in pairs], 0)
     over_text = stats.over_text(saved.tolist(), pairs[0][0]["test_parts"]["block_chars"])
     stock_share = fmean(stock(b) - stock(a) for a, b in pairs) / fmean(map(stock, baselines))
-    return Gain(language, step, baseline, shares, over_text.margin / baseline, stock_share=stock_share)
+    valid_share = fmean(valid(b) - valid(a) for a, b in pairs) / fmean(map(valid, baselines))
+    return Gain(language, step, baseline, shares, over_text.margin / baseline, math.nan, stock_share, valid_share)
 
 
 def stock(run: Result) -> float:
     return run.get("stock_bits_per_char", math.nan)
+
+
+def valid(run: Result) -> float:
+    return run["valid"]["bits_per_char"]
 
 
 def with_seed_noise(gains: list[Gain]) -> list[Gain]:
@@ -193,12 +191,12 @@ def copy_head_rows(name: str, gains: list[Gain], short: list[Gain]) -> Iterator[
         before = {gain.language: gain.share for gain in short}
         has_all = all(gain.language in before for gain in gains)
         then = f"{fmean(before[gain.language] for gain in gains):+.2%}" if has_all else ""
-        saved = f"{fmean(gain.share for gain in gains):+.2%}", f"{without:+.2%}"
-        yield [name, title(gains[0].step), str(len(gains)), *saved, then]
+        saved = fmean(gain.share for gain in gains), without, fmean(gain.valid_share for gain in gains)
+        yield [name, title(gains[0].step), str(len(gains)), *(f"{share:+.2%}" for share in saved), then]
 
 
 def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list[Cells]]]:
-    """(title, header, rows), as in answer.py."""
+    """(title, header, rows)."""
     lines = seen_once_log.read_text(encoding="utf-8-sig").splitlines() if seen_once_log.exists() else []
     seen_once = {folder: float(share) for share, folder in map(str.split, filter(str.strip, lines))}
     means: list[Cells] = []
@@ -216,7 +214,7 @@ def tables(runs: list[Result], seen_once_log: Path) -> list[tuple[str, str, list
             header = ", ".join(["language", "family", f"`{BASELINE}`", *(title(gains[0].step) for gains in steps)])
             of_languages.append((name, header, list(language_rows(steps))))
     of_means = "setting, step, group, languages, saved, 95% over families, gain, clearly gain, clearly lose"
-    of_copy_heads = "setting, step, languages, saved, saved without the copy head, saved in the short runs"
+    of_copy_heads = "setting, step, languages, saved, without the copy head, on the validation split, in the short runs"
     of_predictors = "setting, step, languages, saved where x of the words are seen once, squared error removed"
     return [
         ("The ladder over languages", of_means, means),

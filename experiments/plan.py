@@ -1,13 +1,12 @@
 """Make the runs of questions.py that real/ lacks.
 
-    python experiments/plan.py --corpora=PATH --questions=languages --jobs=2
+    python experiments/plan.py --corpora=PATH --questions=auto-testaments --jobs=2
 
-PATH holds the folders that questions.py names. The questions `large` and `auto-large` need a GPU, and the others whose
-names begin with `auto` use one if there is one. Each question goes through all its languages on one seed before the
-next, so a part of the plan is already an answer. A question that tunes a flag has its trials first.
+PATH holds the folders that questions.py names. The question `auto-large` needs a GPU, and the others whose names begin
+with `auto` use one if there is one. Each question goes through all its languages on one seed before the next, so a part
+of the plan is already an answer.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
 from pathlib import Path
@@ -17,7 +16,6 @@ import fairness
 import report
 import store
 import sweep
-import trials
 from questions import (
     FAIR,
     MORPHYNET,
@@ -33,34 +31,20 @@ from questions import (
     with_tuned_values,
 )
 
-from lexicon import cli, corpus, hardware
+from lexicon import cli, hardware
 from lexicon.comparison import tuning
 from lexicon.comparison.pairing import Result
-from lexicon.files import write_text
 from lexicon.flags import Options, read_options
 from lexicon.forest import english, wordlists
 from lexicon.forest.format import destination, load_forest, save_forest
 from lexicon.run.arms import ARMS
 
-corpora = ""  # the folder of the corpora, the minimal pairs and MorphyNet
+corpora = ""  # the folder of the corpora and MorphyNet
 questions = ""  # some of those in questions.py, with commas between; by default all that this machine can run
 languages = ""  # likewise; by default all
 jobs = 1  # runs at once
 out = ""  # the folder for each finished run's log and result; by default real/runs/
-runs = "runs"  # the folder for the runs' own folders, and for the quarters of the corpora
-
-RUN = 50  # paragraphs that stay together in a quarter, so that the model has context to learn from
-
-
-def write_quarter(data: Path, paras: int, folder: Path) -> int:
-    """Every fourth run of paragraphs, since the files are in order of author. Returns how many that is."""
-    splits = corpus.load(str(data), paras)
-    texts = {name: list(text) for name, text in splits.items()}
-    texts["train"] = [paragraph for i, paragraph in enumerate(texts["train"]) if i // RUN % 4 == 0]
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, paragraphs in texts.items():
-        write_text(folder / f"{name}.txt", "".join(paragraph + "\n" for paragraph in paragraphs))
-    return len(texts["train"])
+runs = "runs"  # the folder for the runs' own folders
 
 
 def write_forest_v3(morphynet: Path) -> None:
@@ -81,7 +65,6 @@ class Missing(NamedTuple):
     seed: int
     place: Place
     arms: list[str]
-    value: float | None = None  # of the row's tuned flag
 
 
 def places_here() -> list[Place]:
@@ -105,7 +88,7 @@ def missing(row: Row, codes: list[str], stored: list[Result], here: list[Place])
     of_text = {code: runs_of(stored, code, row) for code in codes}
     for seed in range(1, row.seeds + 1):
         for code, of_language in of_text.items():
-            done = [run for run in of_language if run["seed"] == seed and (row.question != "grammar" or run["grammar"])]
+            done = [run for run in of_language if run["seed"] == seed]
             source, lacks = corpus_of(row, code).source, {}
             for place in {*places_for(row, here), *map(place_of, done)}:
                 has = {run["arm"] for run in done if place_of(run) == place}
@@ -115,38 +98,21 @@ def missing(row: Row, codes: list[str], stored: list[Result], here: list[Place])
                 yield Missing(row, code, seed, place, lacks[place])
 
 
-def missing_trials(row: Row, codes: list[str], tried: list[Result]) -> Iterator[Missing]:
-    for code, value in product(codes, row.values):
-        if lacks := [arm for arm in arms_of(row, code) if value not in trials.scores(tried, row, code, arm)]:
-            yield Missing(row, code, row.trial_seed, (row.device, row.dtypes[0]), lacks, value)
-
-
-def with_best_values(wanted: list[Missing], tried: list[Result]) -> Iterator[Missing]:
-    """A sweep gives a flag to all its arms, so arms whose trials chose different values are swept apart."""
-    for gap in wanted:
-        arms_with = defaultdict(list)
-        for arm in gap.arms:
-            value = gap.value
-            if gap.row.tuned and value is None:
-                value = trials.best_value(tried, gap.row, gap.code, arm)
-            arms_with[value, tuned_flags(gap.row, gap.code, arm).get("vocab")].append(arm)
-        yield from (gap._replace(arms=names, value=value) for (value, _), names in arms_with.items())
+def sweeps_of(gap: Missing) -> list[Missing]:
+    """A sweep gives a flag to all its arms, so arms with tuned values are swept apart."""
+    return [gap._replace(arms=[arm]) for arm in gap.arms] if gap.row.tuned else [gap]
 
 
 def flags_of(wanted: Missing, cfg: Options) -> list[str]:
     """Those of its sweep."""
-    row, language = wanted.row, corpus_of(wanted.row, wanted.code)
-    data, paras, (device, dtype) = Path(cfg.corpora, language.folder), language.paras, wanted.place
-    if row.quarter:
-        whole, data = data, Path(cfg.runs, f"{data.name}-quarter")
-        paras = write_quarter(whole, paras, data)
-    flags = [f"--data={data}", f"--paras={paras}", f"--language={wanted.code}", f"--source={language.source}"]
+    row, language, (device, dtype) = wanted.row, corpus_of(wanted.row, wanted.code), wanted.place
+    flags = [f"--data={Path(cfg.corpora, language.folder)}", f"--paras={language.paras}"]
+    flags += [f"--language={wanted.code}", f"--source={language.source}"]
     flags += [f"--preset={row.preset}", f"--tflops={row.tflops}", f"--device={device}", f"--dtype={dtype}"]
     flags += [f"--spend={row.tflops}"] if row.preset != "auto" else []  # even if that is more than the text can use
     flags += ["--negatives=0"] if row.full_softmax else []
-    values = tuned_flags(row, wanted.code, wanted.arms[0]) | ({row.tuned: wanted.value} if row.tuned else {})
-    flags += [f"--{name}={value}" for name, value in values.items()]
-    flags += [f"--pairs={Path(cfg.corpora, language.pairs)}"] if row.question == "grammar" else []
+    if row.tuned:
+        flags += [f"--{name}={value}" for name, value in tuned_flags(wanted.code, wanted.arms[0]).items()]
     flags += [f"--jobs={cfg.jobs}", f"--runs={cfg.runs}"]
     return [*flags, f"--arms={','.join(wanted.arms)}", f"--first_seed={wanted.seed}", "--seeds=1"]
 
@@ -172,10 +138,10 @@ def check_fairness(codes: list[str], cfg: Options, folder: Path) -> None:
         asked += sweeps
 
 
-def make(gaps: Iterable[Missing], cfg: Options, folder: str) -> None:
-    """Train what is missing, one seed at a time, and keep the results in the folder."""
+def make(gaps: Iterable[Missing], cfg: Options) -> None:
+    """Train what is missing, one seed at a time."""
     for _, of_seed in groupby(gaps, lambda gap: gap.seed):
-        sweep.together([[*flags_of(gap, cfg), f"--out={folder}"] for gap in of_seed])
+        sweep.together([[*flags_of(part, cfg), f"--out={cfg.out}"] for gap in of_seed for part in sweeps_of(gap)])
 
 
 def require_fair(tried: list[Result]) -> None:
@@ -201,25 +167,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         asked = [question for question in asked if question not in on_gpu]
     codes = chosen("languages", cfg.languages, [code for row in PLAN for code in row.languages.split(",")])
     folder = Path(cfg.out or store.REAL)
-    stored, tried = results_in(folder), results_in(folder / trials.FOLDER)
+    stored = results_in(folder)
     report.name_arms(stored)
-    here, work = places_here(), []  # of each row: its missing trials, and its missing runs
+    here, work = places_here(), []  # the missing runs of each row
     for row in PLAN:
         if row.question in asked:
             its_codes = [code for code in row.languages.split(",") if code in codes]
-            work.append((list(missing_trials(row, its_codes, tried)), list(missing(row, its_codes, stored, here))))
-    names = [arm for untried, wanted in work for gap in untried + wanted for arm in gap.arms]
+            work.append(list(missing(row, its_codes, stored, here)))
+    names = [arm for wanted in work for gap in wanted for arm in gap.arms]
     print(f"{len(names)} runs are missing")
     if any(ARMS[arm].forest == "v3" for arm in names):
         write_forest_v3(Path(cfg.corpora, MORPHYNET))  # before any run, since it may refuse
 
     if FAIR.question in asked:
-        check_fairness([code for code in FAIR.languages.split(",") if code in codes], cfg, folder / trials.FOLDER)
-    if any(gap.row.preset == "auto" for _, wanted in work for gap in wanted):
-        require_fair(results_in(folder / trials.FOLDER))
-    for untried, wanted in work:
-        make(with_best_values(untried, []), cfg, str(folder / trials.FOLDER))
-        make(with_best_values(wanted, results_in(folder / trials.FOLDER)), cfg, cfg.out)
+        check_fairness([code for code in FAIR.languages.split(",") if code in codes], cfg, folder / fairness.FOLDER)
+    if any(gap.row.preset == "auto" for wanted in work for gap in wanted):
+        require_fair(results_in(folder / fairness.FOLDER))
+    for wanted in work:
+        make(wanted, cfg)
 
 
 if __name__ == "__main__":

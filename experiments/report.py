@@ -14,18 +14,15 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-import answer
 import auto_tables
-import budgets
 import claims
 import fairness
 import ladder
 import plots
 import published
 import store
-import trials
 from claims import BASELINE, Groups
-from questions import DESIGN, PLAN, SOURCE, rows_of, runs_of, with_tuned_values
+from questions import SOURCE, with_tuned_values
 from store import REAL
 
 from lexicon import cli
@@ -37,7 +34,7 @@ from lexicon.run import arms
 from lexicon.run.arms import ARMS
 from lexicon.settings import OLDER
 
-results = ""  # the folder of results; by default real/
+results = ""  # the folder of results, each of whose settings then gets a table; by default real/, with no such tables
 out = ""  # the page to write; by default docs/study/TABLES.md
 
 AUTO = REAL.parent / "docs/study/AUTO.md"
@@ -224,16 +221,6 @@ def audit_tables(found: Iterable[Result]) -> list[str]:
     return lines
 
 
-def outside_the_summaries(groups: Groups) -> Groups:
-    """The settings that have a run whose score no table of the plan gives."""
-    runs = [run for members in groups.values() for run in members]
-    rows = [row for row in PLAN if not row.full_softmax]
-    summarised = {id(run) for row in rows for code in row.languages.split(",") for run in runs_of(runs, code, row)}
-    for code in DESIGN.split(","):  # which the cost of the sampled softmax is read from
-        summarised |= {id(run) for run in runs_of(runs, code, rows_of("parallel", code)[0]._replace(full_softmax=True))}
-    return {name: members for name, members in groups.items() if not summarised.issuperset(map(id, members))}
-
-
 def page_of_auto(runs: list[Result]) -> str:
     page = AUTO.read_text(encoding="utf-8")
     for header, rows in auto_tables.tables(REAL / "auto", runs).items():
@@ -247,7 +234,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     stored = store.read(folder)
     audits = [record for place in (folder, folder / "runs") for record in store.read(place / "audit", store.as_json)]
-    tried = store.read(folder / trials.FOLDER)
+    tried = store.read(folder / fairness.FOLDER)
     runs = [with_tuned_values(run.result) for run in stored]
     cli.require(runs, f"{folder} has no results; experiments/sweep.py writes them")
     name_arms(runs)
@@ -255,14 +242,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     preamble, marker, _ = page.read_text(encoding="utf-8").partition(MARKER) if page.exists() else ("", MARKER, "")
     cli.require(marker, f"{page} lacks the line {MARKER}, so it is left alone")
     verdicts = markdown("claim, measure, the study, ours, seeds, setting, verdict", claims.rows(groups))
-    tables = [line for name, members in outside_the_summaries(groups).items() for line in setting_tables(name, members)]
+    tables = [line for name, members in groups.items() for line in setting_tables(name, members)] if cfg.results else []
     tables += audit_tables([record.result for record in audits])
     page.parent.mkdir(parents=True, exist_ok=True)
     lines = [preamble + MARKER]
-    of_the_plan = ladder.tables(runs, folder / "seen-once.log") + budgets.tables(runs)
     of_trials = [with_tuned_values(trial.result) for trial in tried]
-    of_the_plan += fairness.tables(of_trials) + trials.tables(of_trials)
-    for title, header, rows in of_the_plan + answer.tables(runs, folder / "ppmd.log"):
+    for title, header, rows in ladder.tables(runs, folder / "seen-once.log") + fairness.tables(of_trials):
         lines += ["", f"## {title}", *markdown(header, rows)] if rows else []
     lines += ["", "## The claims", *verdicts, *tables]
     write_text(page, "".join(line + "\n" for line in lines))
@@ -271,7 +256,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         plots.ladder(ladder.picture(runs), page.with_name("ladder.png"))
         store.gather(stored, folder, file_name)
         store.gather(audits, folder / "audit", file_name)
-        store.gather(tried, folder / trials.FOLDER, trials.file_name)
+        store.gather(tried, folder / fairness.FOLDER, fairness.file_name)
     print(f"{page}: {sum(map(len, groups.values()))} runs in {len(groups)} settings")
 
 

@@ -94,15 +94,12 @@ def by_seed(results: Sequence[Result], arm: str) -> dict[int, Result]:
     return dict(sorted(seeds.items()))
 
 
-def differences(results: Sequence[Result], first: str, second: str, tuned: str = "") -> dict[int, float]:
-    """seed -> the first arm's bits/char less the second's, for the seeds that both have.
-
-    `tuned` is a flag that was tuned for each arm, so the two may differ in it.
-    """
+def differences(results: Sequence[Result], first: str, second: str) -> dict[int, float]:
+    """seed -> the first arm's bits/char less the second's, for the seeds that both have."""
     runs = [result for result in results if result["arm"] in (first, second)]
     keys = set()
     for a, b in combinations(runs, 2):
-        keys |= differing(a, b) - ({tuned} if a["arm"] != b["arm"] else set())
+        keys |= differing(a, b)
         forests = [arms.row(arms.stands_for(run["config"])).forest for run in (a, b)]
         if forests[0] == forests[1] and not same_dictionary(a, b):
             keys.add("dictionary")

@@ -15,7 +15,6 @@ import report
 import store
 import sweep
 import torch
-import trials
 from conftest import each_sweep
 
 from lexicon import cli, hardware, train
@@ -92,7 +91,7 @@ def test_all_the_languages_of_a_seed_wait_in_one_line(monkeypatch):
 def test_the_stored_runs_of_the_plan_are_of_todays_rule(monkeypatch):
     """The plan would count them as done. If this fails, remove them and run them again."""
     monkeypatch.setattr(hardware, "pick_device", torch.device)  # a run may be of a GPU that is not here
-    stored = plan.results_in(store.REAL) + plan.results_in(store.REAL / trials.FOLDER)
+    stored = plan.results_in(store.REAL) + plan.results_in(store.REAL / fairness.FOLDER)
     of_auto = [run for run in stored if run["config"]["preset"] == "auto"]
     assert of_auto
     for run in of_auto:
@@ -127,7 +126,7 @@ def test_a_gpu_starts_a_seed_again_that_a_cpu_began_and_the_two_are_never_paired
     assert [(run["seed"], *questions.place_of(run)) for run in made[4:]] == [(2, "cuda", "bf16")] * 2
     runs = plan.results_in(Path("out"))
     report.name_arms(runs)
-    pairs = ladder.paired(questions.runs_of(runs, "ta", row), "portable-best", "bpe-trained", "")
+    pairs = ladder.paired(questions.runs_of(runs, "ta", row), "portable-best", "bpe-trained")
     assert [{run["hardware"]["device"] for run in pair} for pair in pairs] == [{"cpu"}, {"cuda"}]
     tables = {title: rows for title, _, rows in ladder.tables(runs, Path("none"))}
-    assert [row[2:] for row in tables["With and without the copy head"]] == [["1", "+5.00%", "+4.00%", ""]]
+    assert [row[2:] for row in tables["With and without the copy head"]] == [["1", "+5.00%", "+4.00%", "+5.00%", ""]]

@@ -7,7 +7,6 @@ import random
 from contextlib import suppress
 from pathlib import Path
 
-import budgets
 import ladder
 import plan
 import plots
@@ -15,15 +14,13 @@ import pytest
 import questions
 import report
 import seen_once
-import store
 import sweep
-import trials
 from conftest import SHARED, each_sweep
 from PIL import Image
 from questions import Language
 
 from lexicon import cli, corpus, hardware, train
-from lexicon.comparison import pairing, stats
+from lexicon.comparison import stats
 from lexicon.flags import split_flags
 from lexicon.forest import analysers
 
@@ -81,23 +78,23 @@ def test_a_seed_goes_on_in_its_own_precision_or_starts_again(make):
 
 def test_a_finished_question_reads_no_text(monkeypatch, capsys):
     each_sweep(monkeypatch, lambda flags: pytest.fail(f"asked for {flags}"))
-    plan.main(["--corpora=nowhere", "--questions=languages,grammar,controls,claims"])
+    plan.main(["--corpora=nowhere", "--questions=testaments,morphology,claims"])
     assert capsys.readouterr().out == "0 runs are missing\n"
     with pytest.raises(cli.InputError, match="--languages takes some of"):
         plan.main(["--corpora=nowhere", "--languages=xx"])
 
 
 def test_a_question_for_a_gpu_is_left_out_or_refused_without_one(monkeypatch, capsys):
-    monkeypatch.setattr(plan, "PLAN", questions.rows_of("large", "en"))
+    monkeypatch.setattr(plan, "PLAN", questions.rows_of("auto-large", "en"))
     monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
     plan.main(["--corpora=.", "--out=out"])
     assert capsys.readouterr().out == "0 runs are missing\n"
     with pytest.raises(cli.InputError, match="large needs a GPU"):
-        plan.main(["--corpora=.", "--out=out", "--questions=large"])
+        plan.main(["--corpora=.", "--out=out", "--questions=auto-large"])
 
 
 def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, monkeypatch, capsys):
-    real, (row,) = json.loads((run / "result.json").read_text()), questions.rows_of("large", "en")
+    real, (row,) = json.loads((run / "result.json").read_text()), questions.rows_of("auto-large", "en")
 
     def pretend(flags):
         own, rest = split_flags(flags, sweep.NOT_PASSED_ON)
@@ -108,7 +105,7 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
             result |= {key: config[key] for key in ("arm", "seed")}
             result["hardware"] = {key: config[key] for key in ("device", "dtype")}
             Path(given["out"]).mkdir(parents=True, exist_ok=True)
-            Path(given["out"], "{arm}-{repeat_decay}-{seed}.json".format_map(config)).write_text(json.dumps(result))
+            Path(given["out"], "{arm}-{seed}.json".format_map(config)).write_text(json.dumps(result))
 
     each_sweep(monkeypatch, pretend)
     monkeypatch.setattr(plan, "PLAN", [row])
@@ -116,10 +113,9 @@ def test_the_runs_that_the_plan_makes_on_a_gpu_are_those_that_it_looks_for(run, 
     monkeypatch.setattr(plan, "places_here", lambda: [("cuda", "bf16"), ("cuda", "fp32"), ("cpu", "fp32")])
     for _ in range(2):
         plan.main(["--corpora=.", "--out=out"])
-    assert capsys.readouterr().out == "10 runs are missing\n0 runs are missing\n"
-    assert {trial["seed"] for trial in plan.results_in("out" / trials.FOLDER)} == {1}
+    assert capsys.readouterr().out == "4 runs are missing\n0 runs are missing\n"
     runs = plan.results_in(Path("out"))
-    assert {(own["config"]["preset"], *own["hardware"].values()) for own in runs} == {("large", "cuda", "bf16")}
+    assert {(own["config"]["preset"], *own["hardware"].values()) for own in runs} == {("auto", "cuda", "bf16")}
     assert len(ladder.gain_of(runs, row, "en", STEP).shares) == 2
 
 
@@ -134,56 +130,12 @@ def test_no_language_that_the_plan_leaves_without_an_analyser_has_one():
 
 @pytest.mark.skipif(not (SHARED / "modern").exists(), reason="needs the corpora")
 def test_the_plan_reads_all_of_a_text():
-    for row in questions.OF_THE_LADDER[:-2] + questions.rows_of("auto-modern", "isolezwe"):
+    for row in [row for row in questions.OF_AUTO if row.folder]:
         language = questions.corpus_of(row, row.languages.split(",")[-1])
         assert corpus.load(str(SHARED / language.folder), None)["train"].paragraphs == language.paras
 
 
-def test_each_arm_tries_every_value_and_then_runs_with_its_best_on_the_validation_split(make, monkeypatch, capsys):
-    row = ROW._replace(languages="ta", arms="bpe-trained,portable-best", tuned="vocab", values=(1000, 2000))
-    best, asked = {"bpe-trained": 1000, "portable-best": 2000}, []
-
-    def pretend(flags):
-        given = dict(flag[2:].split("=") for flag in flags)
-        vocab, seed = int(given["vocab"]), int(given["first_seed"])
-        for arm in given["arms"].split(","):
-            asked.append((arm, vocab, seed))
-            (result,) = make("ta", arm, [2.0 if vocab == best[arm] else 1.0], given["dtype"], f"--vocab={vocab}")
-            result["seed"], result["valid"]["bits_per_char"] = seed, 1.0 if vocab == best[arm] else 2.0
-            Path(given["out"]).mkdir(parents=True, exist_ok=True)
-            Path(given["out"], f"{arm}-{vocab}-{seed}.json").write_text(json.dumps(result))
-
-    each_sweep(monkeypatch, pretend)
-    monkeypatch.setattr(plan, "PLAN", [row])
-    for _ in range(2):
-        plan.main(["--corpora=.", "--out=out"])
-    assert capsys.readouterr().out == "8 runs are missing\n0 runs are missing\n"
-    assert asked[:4] == [(arm, vocab, row.trial_seed) for vocab in row.values for arm in best]
-    assert asked[4:] == [(arm, vocab, seed) for seed in (1, 2) for arm, vocab in best.items()]
-    assert len(ladder.gain_of(plan.results_in(Path("out")), row, "ta", STEP).shares) == 2
-
-
-def test_the_stored_runs_of_a_tuned_row_have_the_best_values_of_its_stored_trials():
-    runs, tried = plan.results_in(store.REAL), plan.results_in(store.REAL / trials.FOLDER)
-    rows = [(row, code) for row in questions.PLAN if row.tuned for code in row.languages.split(",")]
-    found = [(row, code, run["config"]) for row, code in rows for run in questions.runs_of(runs, code, row)]
-    assert found
-    for row, code, config in found:
-        assert config[row.tuned] == trials.best_value(tried, row, code, config["arm"])
-
-
 # ---- One language ----
-
-
-def test_two_arms_may_differ_in_the_tuned_flag_alone_and_the_seeds_of_one_may_not(make):
-    runs = make("fi", "bpe-trained", [2.0], more="--vocab=1000") + make(
-        "fi", "portable-best", [1.5], more="--vocab=2000"
-    )
-    assert pairing.differences(runs, *STEP, tuned="vocab") == {1: -0.5}
-    other_seed = make("fi", "bpe-trained", [2.0, 2.0], more="--vocab=3000")[1:]
-    for wrong, tuned in (runs, ""), (runs, "rank"), (runs + other_seed, "vocab"):
-        with pytest.raises(cli.InputError, match=r"differ in .*vocab"):
-            pairing.differences(wrong, *STEP, tuned=tuned)
 
 
 def test_a_gain_is_a_share_of_the_baseline_and_never_mixes_precisions(make):
@@ -202,6 +154,14 @@ def test_morphology_is_measured_from_the_portable_tokenizer(make):
         f"{gain} ± 0.0% over the text alone (1)" for gain in ("+0.1000; +5.0%", "+0.0200; +1.0%", "+0.1200; +6.0%")
     ]
     assert rows == [["Finnish", "Uralic", "2.0000", *gains]]
+
+
+def test_a_gain_is_also_given_without_the_copy_head_and_on_the_validation_split(make):
+    runs = make("fi", "bpe-trained", [2.0]) + make("fi", "portable-best", [1.9])
+    for run, stock, valid in zip(runs, [2.5, 2.0], [1.0, 1.01], strict=True):
+        run["stock_bits_per_char"], run["valid"]["bits_per_char"] = stock, valid
+    (row,) = ladder.copy_head_rows("", ladder.gains_of(runs, SETTING, STEP), [])
+    assert row[3:6] == ["+5.00%", "+20.00%", "-1.00%"]
 
 
 def test_a_language_has_its_row_whichever_steps_it_lacks(make):
@@ -303,20 +263,6 @@ def test_a_plot_is_rewritten_only_when_its_picture_differs(tmp_path):
     for damaged in first[: len(first) // 2], b"no picture":
         path.write_bytes(damaged)
         assert draw(0.08) == first
-
-
-def test_more_compute_is_set_against_less_on_the_same_seed_and_precision(make):
-    runs = make("fi", "bpe-trained", [2.0, 1.0]) + make("fi", "bpe-trained", [1.8], more="--tflops=12")
-    runs += make("ta", "bpe-trained", [2.0], "bf16") + make("ta", "bpe-trained", [2.1], "bf16", "--tflops=12")
-    runs += make("tr", "bpe-trained", [2.0]) + make("tr", "bpe-trained", [1.0], "bf16", "--tflops=12")
-    runs += make("tr", "bpe-trained", [1.01], "bf16", "--tflops=25")
-    runs += make("fi", "morph-best", [2.0]) + make("fi", "morph-best", [1.5], more="--tflops=12")
-    ((_, _, rows),) = budgets.tables(runs)
-    assert rows == [
-        ["3 to 12", "`bpe-trained`", "2", "+2.50%", "-5.0% to +10.0%", "1"],
-        ["3 to 12", "`morph-best`", "1", "+25.00%", "+25.0% to +25.0%", "0"],
-        ["12 to 25", "`bpe-trained`", "1", "-1.00%", "-1.0% to -1.0%", "1"],
-    ]
 
 
 def test_a_word_is_seen_once_whatever_its_case_and_punctuation():

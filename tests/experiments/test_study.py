@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import answer
 import auto_tables
 import bench_morph
 import claims
@@ -26,10 +25,10 @@ from conftest import ROOT, SHARED, each_sweep, write_lines
 
 from lexicon import cli, corpus, presets, probe, settings, train
 from lexicon.comparison import jobs, pairing, stats
-from lexicon.flags import Options, split_flags
+from lexicon.flags import split_flags
 from lexicon.forest import english
 from lexicon.forest import format as forests
-from lexicon.run import arms, origins
+from lexicon.run import origins
 from lexicon.run.runs import is_alive
 from lexicon.training import flops
 
@@ -191,6 +190,15 @@ def test_the_committed_tables_are_those_of_the_committed_results():
     ours, committed = (path.read_text(encoding="utf-8") for path in (Path("page.md"), ROOT / "docs/study/TABLES.md"))
     assert committed.endswith(ours)
     assert report.page_of_auto(plan.results_in(store.REAL)) == report.AUTO.read_text(encoding="utf-8")
+
+
+def test_the_saving_over_ppmd_is_a_mean_of_each_texts_share():
+    runs = [
+        {"bits_per_char": ours, "stock_bits_per_char": 1.0, "ppmd_bits_per_char": ppmd}
+        for ours, ppmd in [(0.9, 1), (1, 2)]
+    ]
+    (row,) = auto_tables.ppmd_rows({("auto-modern", 50): runs})
+    assert row[1:] == ["50", "2", "30.0%", "10.0% to 50.0%", "25.0%"]
 
 
 def test_a_run_of_todays_rule_replaces_an_earlier_one_of_its_text_and_budget(make):
@@ -399,7 +407,7 @@ def test_the_tuned_values_are_those_of_the_best_stored_trial(text, arm, trials):
         name = "bpe-trained-small-.*"
     best = min((trial for trial in trials if re.fullmatch(name, trial["name"])), key=lambda t: t["valid"]["bits"])
     tuned = vars(train.configure(["--preset=small", f"--arm={arm}"]))
-    tuned |= questions.tuned_flags(questions.rows_of("languages", language)[0], language, arm)
+    tuned |= questions.tuned_flags(language, arm)
     for key in "vocab", "lr", "table_lr":
         assert tuned[key] == best["config"][key], key
 
@@ -428,19 +436,6 @@ def test_an_arm_has_its_contrasts_from_each_source_and_two_sources_are_not_mixed
     ]
 
 
-def test_the_plan_draws_a_quarter_from_across_the_text():
-    Path("languages/fi").mkdir(parents=True)
-    for name, size in ("train", 40000), ("valid", 3), ("test", 4):
-        write_lines(Path(f"languages/fi/{name}.txt"), [f"{name} {i}" for i in range(size)])
-    first, *_ = plan.missing_trials(questions.rows_of("quarters", "fi")[0], ["fi"], [])
-    flags = plan.flags_of(first, Options(corpora=".", runs="runs", jobs=1))
-    cfg = train.configure(split_flags(flags, sweep.NOT_PASSED_ON)[1] + ["--paras=8750"])
-    splits = corpus.load(cfg.data, cfg.paras)
-    numbers = [int(paragraph.split()[1]) for paragraph in splits["train"]]
-    assert "--paras=8750" in flags and (cfg.source, cfg.tflops, cfg.vocab) == ("voikko", 6.25, 3500)
-    assert (numbers[49:51], numbers[-1], splits["test"].paragraphs) == ([49, 200], 34849, 4)
-
-
 def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_any_run(tmp_path, monkeypatch):
     monkeypatch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, tmp_path)))
     monkeypatch.setattr(english, "MIN_EDGES", 1)
@@ -449,39 +444,24 @@ def test_the_plan_builds_its_forest_from_the_corpora_and_refuses_another_before_
     edges = tmp_path / plan.MORPHYNET
     edges.parent.mkdir()
     edges.write_bytes(lzma.compress(b"happy\tunhappy\tJ\tJ\tun\tprefix\n"))
-    flags = [f"--corpora={tmp_path}", "--questions=languages,claims", "--languages=en", "--out=none"]
+    flags = [f"--corpora={tmp_path}", "--questions=morphology,claims", "--languages=en", "--out=none"]
     plan.main(flags)
     assert forests.load_forest(tmp_path / "forest_v3.json")["parent"]["unhappy"] == ["pre.un", "happy"]
     plan.main(flags)
-    assert len(asked) == 2 * (5 * 4 + 3)  # the first question has four vocabularies
+    assert len(asked) == 2 * 3 * (5 + 7)  # a sweep for each seed and arm
 
     edges.write_bytes(lzma.compress(b"kind\tunkind\tJ\tJ\tun\tprefix\n"))
     with pytest.raises(cli.InputError, match="was not built from"):
         plan.main(flags)
-    assert len(asked) == 46 and "unhappy" in forests.load_forest(tmp_path / "forest_v3.json")["parent"]
-
-
-@pytest.fixture
-def russian(make):
-    """Runs in Russian's main setting, unless the flags say otherwise."""
-
-    def results(arm, scores, *flags, paragraphs=29000, dtype="fp32", negatives=0):
-        main = ["--data=languages/ru", "--language=ru", "--source=pymorphy3", "--preset=small", f"--arm={arm}"]
-        found = make({arm: scores}, paragraphs, **vars(train.configure([*main, f"--negatives={negatives}", *flags])))
-        for result in found:
-            result["dictionary_sha256"] = result["config"]["source"] if arms.ARMS[arm].forest else None
-            result["hardware"]["dtype"], result["config"]["trunk"], result["grammar"] = dtype, "modern", {}
-        report.name_arms(found)
-        return found
-
-    return results
+    assert len(asked) == 72 and "unhappy" in forests.load_forest(tmp_path / "forest_v3.json")["parent"]
 
 
 def test_the_plan_passes_its_tuned_values_as_flags_and_its_runs_are_the_stored_ones(monkeypatch):
     asked = []
     each_sweep(monkeypatch, asked.append)
-    plan.main(["--corpora=.", "--questions=portable", "--languages=ru", "--out=none"])
-    stored, new = questions.runs_of(plan.results_in(store.REAL), "ru", questions.rows_of("portable", "ru")[0]), []
+    plan.main(["--corpora=.", "--questions=morphology", "--languages=ru", "--out=none"])
+    stored, new = questions.runs_of(plan.results_in(store.REAL), "ru", questions.rows_of("morphology", "ru")[0]), []
+    stored = [run for run in stored if run["hardware"]["dtype"] == "fp32"]
     for flags in asked:
         own, rest = split_flags(flags, sweep.NOT_PASSED_ON)
         given = dict(flag[2:].split("=") for flag in own)
@@ -490,68 +470,7 @@ def test_the_plan_passes_its_tuned_values_as_flags_and_its_runs_are_the_stored_o
             config = vars(train.configure([*rest, f"--arm={arm}", f"--seed={old['seed']}", "--decay_gains=true"]))
             assert settings.method_of(config) == settings.method_of(old["config"])
             new.append(questions.with_tuned_values(old | {"config": config}))
-    assert len(new) == 9 and len(pairing.differences(new, "portable-best", "bpe-trained")) == 3
-
-
-def test_the_gain_is_split_on_the_seeds_that_both_arms_have(russian):
-    runs = russian("bpe-trained", [2.0, 2.0, 9.0]) + russian("morph-best", [1.9, 1.9])
-    for run, bits, rare in zip(runs, [200, 200, 900, 190, 190], [80, 80, 1, 72, 74], strict=True):
-        run["test"]["bits"], run["test_parts"]["seen"][answer.RARE] = bits, rare
-        run["valid"]["bits_per_char"], run["train_tokens"] = bits / 50, 100 if bits >= 200 else 125
-    assert list(answer.parts(runs)) == [["Russian", "-0.2000 ± 0.0000 (2)", "+25%", "40%", "70%"]]
-
-
-def test_two_sources_are_compared_on_the_seeds_that_both_have(russian):
-    runs = russian("bpe-trained", [2.0, 2.0, 2.0]) + russian("morph", [1.95], "--source=simplemma")
-    assert list(answer.sources(runs)) == []
-    assert [row[3:] for row in answer.sources(runs + russian("morph", [1.8, 1.0]))] == [
-        ["+0.1500", "-0.0500 (1)", "25%"]
-    ]
-    assert [row[-1] for row in answer.sources(runs + russian("morph", [2.1]))] == ["no gain"]
-
-
-def test_the_answer_reads_each_question_from_its_own_runs(russian):
-    runs = russian("bpe-trained", [2.0, 2.02, 2.1]) + russian("morph-best", [1.85, 1.87, 1.95])
-    runs += russian("morph-best", [1.9, 1.92], "--source=simplemma")
-    for arm, score in ("bpe-trained", 1.9), ("morph-best", 1.8):
-        runs += russian(arm, [score], "--tflops=46", paragraphs=56517)
-    runs += russian("morph", [1], "--rank=2") + russian("morph", [1], dtype="bf16")  # of other settings
-    runs += russian("morph", [1], paragraphs=9)
-    log = ["x/ru, pyppmd 1, 9 MB", "", "--- 29,000 paragraphs ---", " valid bits/char 3.0", " I test bits/char 2.25"]
-    tables = answer.tables(runs, write_lines(Path("log"), log))
-    _, languages, _, controls, sources, rungs, _, _ = (rows for *_, rows in tables)
-    assert languages == [["Russian", "2.25", "2.0400 (3)", *["not run"] * 3, "-0.1500 ± 0.0000 (3)"]]
-    assert controls == []
-    assert [row[2:] for row in sources] == [
-        ["simplemma for pymorphy3", "+0.0500 ± 0.0000", "-0.1000 ± 0.0000 (2)", "67%"]
-    ]
-    assert [(row[1], row[-1][:7]) for row in rungs] == [("29,000", "-0.1500"), ("56,517", "-0.1000")]
-
-
-def test_worth_is_read_against_the_tuned_baseline_on_the_seeds_that_have_both_budgets(russian):
-    def sampled(*args, **options):
-        return russian(*args, negatives=1024, **options)
-
-    runs = sampled("bpe-trained", [2.0, 2.02, 9.0]) + sampled("portable-best", [1.9, 1.92, 1.0])
-    runs += sampled("morph-best", [1.7]) + sampled("morph-best", [1.9, 1.9], dtype="bf16")
-    assert list(answer.worth(runs + russian("bpe-trained", [1.0, 1.0], "--tflops=100"))) == []
-    runs += sampled("bpe-trained", [1.8, 1.82], "--tflops=100", "--repeat_decay=0.005")
-    assert list(answer.worth(runs)) == [
-        ["Russian", "`portable-best`", "1.9100", "1x: 2.0100; 4x: 1.8100", "2.0x", "2"],
-        ["Russian", "`morph-best`", "1.7000", "1x: 2.0000; 4x: 1.8000", "over 4x", "1"],
-    ]
-
-
-def test_agreement_is_shown_apart_and_a_file_counts_by_its_pairs(russian):
-    runs = russian("bpe-trained", [2, 2]) + russian("morph-best", [2, 2, 2])
-    for run, share in zip(runs, [0.5, 0.5, 0.7, 0.9], strict=False):  # the last seed has not been probed
-        shares = {"np_agreement": (10, share), "anaphor_agreement": (30, 0.5), "tense": (5, 1 - share)}
-        files = {name: {"pairs": n, "accuracy": own} for name, (n, own) in shares.items()}
-        run["grammar"] = {"hash": {"files": files}}
-    assert list(answer.grammar(runs)) == [
-        ["Russian", "agreement", "40", "50.0", "57.5", "+7.5 ± 31.8 (2)"],
-        ["Russian", "the rest", "5", "50.0", "20.0", "-30.0 ± 127.1 (2)"],
-    ]
+    assert len(new) == 15 and len(pairing.differences(new, "portable-best", "bpe-trained")) == 3
 
 
 def test_the_morph_benchmark_gives_megabytes_of_held_out_text_a_second(data, capsys, monkeypatch):
@@ -561,9 +480,3 @@ def test_the_morph_benchmark_gives_megabytes_of_held_out_text_a_second(data, cap
     held_out = list(corpus.held_out(corpus.load(str(data))))
     assert done[-1] == held_out != done[-2]  # what `join` and `split` gave
     assert re.findall(r"([\d.]+) MB/s", capsys.readouterr().out) == [f"{len(''.join(held_out).encode()):.1f}"] * 2
-
-
-def test_the_two_softmaxes_are_set_against_each_other(russian):
-    runs = russian("bpe-trained", [2.0, 2.5, 9.0]) + russian("bpe-trained", [2.25, 2.75], negatives=1024)
-    runs += russian("portable-best", [2.0], negatives=1024)  # which has no run with the full one
-    assert list(answer.sampling(runs)) == [["25", "`bpe-trained`", "+0.2500 ± 0.0000", "2"]]
