@@ -13,10 +13,11 @@ import torch
 
 from lexicon import cli, corpus, hardware, tokenize_words, train
 from lexicon.comparison import html, jobs, tables
+from lexicon.forest import build as forest_build
 from lexicon.forest import format as forests
 from lexicon.run import arms, prepare
 from lexicon.tokenizer import dataset, fitting
-from lexicon.training import step
+from lexicon.training import scoring, step
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the scripts that tests start; see one_thread
 
@@ -93,6 +94,14 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_curves():
+    """A run of a few steps would spend most of its time on its learning curve."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scoring, "OPENING", 300)
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
     """The garbage collector would walk all of torch and transformers, again and again."""
@@ -152,14 +161,33 @@ def forest():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def forest_v3(forest, tmp_path_factory):
+def forest_v3(forest, forest_of_the_demo, tmp_path_factory):
     """A small v3 where the scripts look for theirs, so that no test downloads MorphyNet or writes into the clone."""
     derived = {word + slot[4:]: [slot, word] for slot, words in DERIVATIONS.items() for word in words.split()}
-    v3, folder = {"parent": forest["parent"] | derived}, tmp_path_factory.mktemp("dictionary")
+    derived |= {word: link for word, link in forest["parent"].items() if link[1] in derived}
+    v3, folder = {"parent": forest_of_the_demo["parent"] | derived}, tmp_path_factory.mktemp("dictionary")
     forests.save_forest(v3, folder / "forest_v3.json")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forests, "BUNDLED", Path(shutil.copy(forests.BUNDLED, folder)))
         yield v3
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forest_of_the_demo(forest, tmp_path_factory):
+    """In process, a run gets only the links of the demo's words, since it would load and hash all the others too."""
+    words = set(map(forests.entry, forests.count_words([*corpus.read_demo(), *AWKWARD])))
+    words |= {root for word in words for root in forests.ancestors(word, forest["parent"])}
+    path = tmp_path_factory.mktemp("demo") / "forest_v6.json"
+    forests.save_forest(forest | {"parent": {w: link for w, link in forest["parent"].items() if w in words}}, path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forest_build, "BUNDLED", path)
+        yield forests.load_forest(path)
+
+
+@pytest.fixture
+def whole_forest(monkeypatch):
+    """For a test that needs other words, or sets a run beside a stored one or another process's."""
+    monkeypatch.setattr(forest_build, "BUNDLED", ROOT / "dictionary/forest_v6.json")
 
 
 @pytest.fixture(scope="session")

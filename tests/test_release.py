@@ -22,6 +22,8 @@ from lexicon.flags import constants_and_flags
 from lexicon.forest import format as forests
 from lexicon.tokenizer import dataset, shards
 
+pytestmark = pytest.mark.usefixtures("whole_forest")
+
 RELEASES = ROOT / "tests" / "release"
 PINS = {path.parent.name: json.loads(path.read_text()) for path in sorted(RELEASES.glob("*/pins.json"))}
 RUNS = [(release, name) for release, pins in PINS.items() for name in pins["runs"]]

@@ -109,7 +109,7 @@ def test_any_held_out_target_counts_and_neither_the_source_nor_a_trained_target_
     assert shapes.retrieval(space, lambda x: x, shapes.Split([], test, [])) == 0
 
 
-def test_all_29_relations_point_the_right_way(wordnet, forest_v3):
+def test_all_29_relations_point_the_right_way(wordnet, forest, forest_v3):
     expected = {
         "plural": "mouse mice",
         "-ed": "take taken",
@@ -124,7 +124,7 @@ def test_all_29_relations_point_the_right_way(wordnet, forest_v3):
         "member holonym": "tree forest",
     }
     words = sorted({word for pair in expected.values() for word in pair.split()})
-    found = atlas.find_pairs(words, forest_v3, wordnet)
+    found = atlas.find_pairs(words, {"parent": forest["parent"] | forest_v3["parent"]}, wordnet)
     spelled = {name: {f"{words[a]} {words[b]}" for a, b in pairs} for name, pairs in found.items()}
     assert len(found) == 29 and all(pair in spelled[name] for name, pair in expected.items())
     assert "dog canine" not in spelled["hyponym"] and "mice mouse" not in spelled["plural"]

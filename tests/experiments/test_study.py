@@ -211,7 +211,7 @@ def test_a_run_of_todays_rule_replaces_an_earlier_one_of_its_text_and_budget(mak
 
 
 @pytest.mark.skipif(not (SHARED / "wiki").exists(), reason="needs the wiki corpus")
-def test_a_sweep_finds_the_released_runs(capsys, monkeypatch):
+def test_a_sweep_finds_the_released_runs(whole_forest, capsys, monkeypatch):
     monkeypatch.setattr(jobs, "start", lambda *args: pytest.fail("trained again"))
     flags = "--preset=cpu --paras=1000 --n_embd=32 --patience=2 --arms=bpe-trained,lex-v6 --dtype=fp32 --device=cpu"
     sweep.main([f"--data={SHARED / 'wiki'}", *flags.split()])
@@ -274,7 +274,7 @@ def test_an_arm_that_matches_a_wider_baseline_is_worth_its_flops_head_and_all(ma
     assert (parameters.mean, compute.mean) == pytest.approx((4, wide / narrow)) and wide > 2 * narrow
 
 
-def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, capsys, monkeypatch):
+def test_a_killed_sweep_goes_on_and_a_finished_one_trains_nothing(flags, whole_forest, capsys, monkeypatch):
     argv = [*flags, "--arms=free,affine", "--seeds=1", "--paras", "300", "--jobs=2", "--out=real"]
     killed = subprocess.Popen([sys.executable, ROOT / "experiments/sweep.py", *argv])
     while killed.poll() is None and not list(Path("runs").glob("*/train.log")):
@@ -311,7 +311,7 @@ def test_a_sweep_that_is_told_to_stop_stops_its_runs(flags):
     assert stopped.wait() != 0 and not is_alive(log.parent)
 
 
-def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result(flags, monkeypatch):
+def test_a_sweep_probes_a_stored_run_whose_weights_are_gone_and_keeps_its_result(flags, in_process, monkeypatch):
     argv = [*flags, "--arms=free", "--seeds=1", "--paras=300", "--out=real"]
     sweep.main([*argv, "--runs=elsewhere"])
     (result,) = Path("real").glob("*.json")

@@ -33,7 +33,7 @@ def spelled(tokenizer, text):
     return [tokenizer.tokens[i] for i in tokenizer.encode(text)]
 
 
-def test_a_form_is_its_root_and_then_its_operators_even_if_it_was_never_seen():
+def test_a_form_is_its_root_and_then_its_operators_even_if_it_was_never_seen(whole_forest):
     text = ["so Walked express expressions selection normally selects"] * 2
     assert spelled(fit("lex-v6", text, 999), " Walked expressions") == [
         " Walk",

@@ -48,7 +48,7 @@ def test_a_resumed_run_does_not_replay_its_first_batches(flags, monkeypatch, mor
     assert [line | {"seconds": 0} for line in ours] == [line | {"seconds": 0} for line in theirs]
 
 
-def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, run):
+def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, whole_forest):
     argv = [*flags, "--steps=60", "--out=run", "--save_every=0"]
     command, env = [sys.executable, ROOT / "train.py", *argv], os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
@@ -60,7 +60,7 @@ def test_a_run_killed_while_it_saves_ends_at_the_same_score(flags, run):
             train.main([*argv, "--resume"])
         process.kill()
     assert not Path("run/result.json").exists()
-    assert train.main([*argv, "--resume"])["test"] == result_in(run)["test"]
+    assert train.main([*argv, "--resume"])["test"] == train.main([*flags, "--steps=60"])["test"]
     assert not list(Path("run").glob("*.partial"))
 
 

@@ -169,7 +169,7 @@ def test_any_prompt_is_kept_and_each_suggestion_finishes_its_last_word(lm):
         assert words or not opening.fragment, prompt
 
 
-def test_an_inflected_word_is_found_from_letters_that_its_lemma_lacks(auto_flags):
+def test_an_inflected_word_is_found_from_letters_that_its_lemma_lacks(auto_flags, whole_forest):
     rng = random.Random(0)
     lines = [f"The {' '.join(rng.choices(['mice', 'mouse', 'cats', 'cat', 'ran', 'run'], k=15))}" for _ in range(300)]
     train.main([*auto_flags, "--arm=lex-v6", f"--data={write_lines(Path('a.txt'), lines)}", "--steps=60", "--out=run"])
