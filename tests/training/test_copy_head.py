@@ -182,3 +182,16 @@ def test_dropout_leaves_out_its_share_and_keeps_the_mean(share):
     x = drop(torch.ones(50_000, 4), share)
     assert_close((x == 0).float().mean(0), torch.full([4], share), atol=0.01, rtol=0)
     assert x.mean() == pytest.approx(1, abs=0.01)
+
+
+def test_a_compiled_head_has_the_same_loss_and_views_no_booleans_as_bytes():
+    """torch 2.11 cannot compile such a view."""
+    model, ids, called = shaken(GPT(CONFIG, free_embedding(4, 16))), torch.randint(4, (2, 13)), []
+
+    def backend(graph, _):
+        called.extend((node.target, *node.args[1:2]) for node in graph.graph.nodes if node.op == "call_method")
+        return graph
+
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    assert_close(compiled(ids[:, :-1], ids[:, 1:]), model(ids[:, :-1], ids[:, 1:]))
+    assert ("to", torch.uint8) in called and ("view", torch.uint8) not in called
