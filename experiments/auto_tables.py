@@ -68,7 +68,7 @@ def published_rows(runs: list[Result]) -> Iterator[Cells]:
 
 def of_the_plan(runs: list[Result]) -> dict[tuple[str, float], list[Result]]:
     """Our arm's run on the first seed of each text, by question and budget."""
-    found = defaultdict(list)
+    found: dict[tuple[str, float], list[Result]] = defaultdict(list)
     for row in OF_AUTO[1:]:  # the first has only trials
         for code in row.languages.split(","):
             ours = [run for run in runs_of(runs, code, row) if (run["arm"], run["seed"]) == (OURS, 1)]

@@ -24,7 +24,7 @@ STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morp
 STEPS += [("portable-morph", "portable-best")]
 OTHER_STEPS = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]  # not pictured
 OTHER_STEPS += [("portable-morph", "portable-cuts")]
-SETTINGS = {  # (question, TFLOPs) -> its name
+SETTINGS: dict[tuple[str, float], str] = {  # (question, TFLOPs) -> its name
     ("auto-testaments", 25): "New Testaments under auto",
     ("auto-modern", 50): "Modern text under auto",
     ("auto-modern", 200): "Isolezwe under auto",
