@@ -7,6 +7,7 @@ today's rule has none.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -69,7 +70,7 @@ def published_rows(runs: list[Result]) -> Iterator[Cells]:
 def of_the_plan(runs: list[Result]) -> dict[tuple[str, float], list[Result]]:
     """Our arm's run on the first seed of each text, by question and budget."""
     found: dict[tuple[str, float], list[Result]] = defaultdict(list)
-    for row in OF_AUTO[1:]:  # the first has only trials
+    for row in [row for row in OF_AUTO if row.seeds]:
         for code in row.languages.split(","):
             ours = [run for run in runs_of(runs, code, row) if (run["arm"], run["seed"]) == (OURS, 1)]
             found[row.question, row.tflops] += ours[:1]
@@ -103,7 +104,7 @@ def tables(folder: Path, runs: list[Result]) -> dict[str, list[Cells]]:
     """header -> rows."""
     published, languages, small = (read(folder, name) for name in ("published", "languages", "small-texts"))
     planned = of_the_plan(runs)
-    published += [run | {"mark": ""} for run in planned["auto-modern", 200]]
+    published += [run | {"mark": ""} for run in chain(*planned.values()) if text_of(run) in PUBLISHED]
     return {
         "text, model, bits/char, stock, what it sees, parameters, TFLOPs": list(published_rows(published)),
         "setting, TFLOPs, texts, saved over PPMd, range, saved by the stock model": list(ppmd_rows(planned)),

@@ -20,10 +20,18 @@ from lexicon.comparison.pairing import Result
 Step = tuple[str, str]  # an arm, and the one that it is set against
 Cells = list[str]
 
-STEPS = [("portable-best", BASELINE), ("portable-cuts", "portable-best"), ("morph-best", "portable-best")]
-STEPS += [("portable-morph", "portable-best")]
-OTHER_STEPS = [("portable", BASELINE), ("portable-best", "portable"), ("morph-best", BASELINE)]  # not pictured
-OTHER_STEPS += [("portable-morph", "portable-cuts")]
+STEPS = [
+    ("portable-best", BASELINE),
+    ("portable-cuts", "portable-best"),
+    ("morph-best", "portable-best"),
+    ("portable-morph", "portable-best"),
+]
+OTHER_STEPS = [  # not pictured
+    ("portable", BASELINE),
+    ("portable-best", "portable"),
+    ("morph-best", BASELINE),
+    ("portable-morph", "portable-cuts"),
+]
 SETTINGS: dict[tuple[str, float], str] = {  # (question, TFLOPs) -> its name
     ("auto-testaments", 25): "New Testaments under auto",
     ("auto-modern", 50): "Modern text under auto",
@@ -85,7 +93,8 @@ def gain_of(runs: list[Result], row: Row, code: str, step: Step) -> Gain | None:
     over_text = stats.over_text(saved.tolist(), pairs[0][0]["test_parts"]["block_chars"])
     stock_share = fmean(stock(b) - stock(a) for a, b in pairs) / fmean(map(stock, baselines))
     valid_share = fmean(valid(b) - valid(a) for a, b in pairs) / fmean(map(valid, baselines))
-    return Gain(language, step, baseline, shares, over_text.margin / baseline, math.nan, stock_share, valid_share)
+    margin = over_text.margin / baseline
+    return Gain(language, step, baseline, shares, margin, stock_share=stock_share, valid_share=valid_share)
 
 
 def stock(run: Result) -> float:

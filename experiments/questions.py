@@ -165,5 +165,6 @@ def runs_on_text(runs: list[Result], code: str, row: Row) -> list[Result]:
 
 def runs_of(runs: list[Result], code: str, row: Row) -> list[Result]:
     """The runs of any arm in the setting of a row."""
-    flags = {"tflops": row.tflops} | ({"negatives": 0} if row.full_softmax else {})
-    return [run for run in runs_on_text(runs, code, row) if pairing.departures(run) | {"tflops": row.tflops} == flags]
+    budget = {"tflops": row.tflops}  # which is no departure where it is the preset's own
+    flags = budget | ({"negatives": 0} if row.full_softmax else {})
+    return [run for run in runs_on_text(runs, code, row) if pairing.departures(run) | budget == flags]

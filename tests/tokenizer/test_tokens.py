@@ -27,7 +27,7 @@ def arbitrary_text(rng, prose):
 def test_arbitrary_unicode_round_trips(kind, prose):
     tokenizer, rng = fit(kind, prose[:300] + AWKWARD * 2, 1500), random.Random(0)
     stored = Tokenizer.from_json(json.loads(json.dumps(tokenizer.to_json())))
-    for text in ["", *AWKWARD, *(arbitrary_text(rng, prose) for _ in range(800))]:
+    for text in ["", *AWKWARD, *(arbitrary_text(rng, prose) for _ in range(1500))]:
         if kind in ("unigram", *PORTABLE):  # the tokenizers library takes no half of a character, and no file has one
             text = text.encode(errors="ignore").decode()
         ids = tokenizer.encode(text)
